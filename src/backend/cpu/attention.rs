@@ -1,0 +1,220 @@
+//! Causal attention over the paged cache, on the same integer kernel as the linear layers.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use fearless_simd::{f32x16, prelude::*};
+
+use super::activations::round;
+use super::kv_cache::{KvCache, PAGE, Shape};
+use super::linear::split;
+use super::memory::{LINE_BYTES, Line, Memory};
+use super::tile::{self, Ahead, COLUMNS, PANELS, Pair, ROWS, with_rows};
+use crate::backend::{CacheId, Feed};
+use crate::simd::math::{exp, maximum, round_to_i16};
+use crate::simd::{Isa, LANES, Lanes, dispatch, lane_numbers, load, splat};
+use crate::team::{Cell, Team};
+
+/// What a page's weights add up to as integers. Times the largest value, that fits an `i32`.
+const WEIGHT_SUM: f32 = 32_700.0;
+
+/// Up to a tile of consecutive rows of one sequence.
+pub struct Queries {
+    cache: CacheId,
+    /// The first one's position, and its row in the step.
+    position: usize,
+    row: usize,
+    count: usize,
+}
+
+impl Queries {
+    /// Tiles for the last `wanted(feed)` rows of each feed.
+    pub fn of(feeds: &[Feed<'_>], wanted: impl Fn(&Feed<'_>) -> usize) -> Vec<Self> {
+        let (mut tiles, mut first_row) = (Vec::new(), 0);
+        for feed in feeds {
+            let length = feed.tokens.len();
+            tiles.extend(split(length - wanted(feed)..length, ROWS).map(|rows| Self {
+                cache: feed.cache,
+                position: feed.position + rows.start,
+                row: first_row + rows.start,
+                count: rows.len(),
+            }));
+            first_row += length;
+        }
+        tiles
+    }
+
+    pub fn rows(&self) -> std::ops::Range<usize> {
+        self.row..self.row + self.count
+    }
+}
+
+/// One thread's working space.
+#[derive(Default)]
+struct Scratch {
+    queries: Vec<Line>,
+    /// For each row and page, a score for each position.
+    scores: Vec<[Lanes; PANELS]>,
+    /// For each row and page, the softmax's weights as integers, and their scale.
+    weights: Vec<([Line; 2], f32)>,
+}
+
+thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+
+pub struct Attention<'a> {
+    pub cache: &'a KvCache,
+    pub layer: usize,
+    pub scale: f32,
+    pub qkv: &'a [Lanes],
+}
+
+impl Attention<'_> {
+    /// Writes a row of `output` for each query.
+    pub fn write(&self, tiles: &[Queries], output: &mut [Lanes], team: &mut Team) {
+        let Shape { heads, width, .. } = self.cache.shape;
+        let mut end = 0;
+        let mut next_band = |tile: &Queries| {
+            end += tile.count;
+            end - tile.count..end
+        };
+        let (bands, columns): (Vec<_>, Vec<_>) =
+            (tiles.iter().map(&mut next_band).collect(), (0..heads).collect());
+        team.for_each_cell(output, (heads * width / LANES, width / LANES), (&bands, &columns), |mut cell| {
+            let queries = &tiles[cell.band()];
+            let pages = &self.cache.pages(queries.cache)[..(queries.position + queries.count).div_ceil(PAGE)];
+            let head = Head { shape: self.cache.shape, pages, layer: self.layer, index: cell.column() };
+            SCRATCH.with_borrow_mut(|scratch| {
+                with_rows!(queries.count, R => dispatch!(simd => self.score::<_, R>(simd, &head, queries, scratch)));
+                dispatch!(simd => softmax(simd, &head, queries, scratch));
+                with_rows!(queries.count, R => dispatch!(simd => mix::<_, R>(simd, &head, scratch, &mut cell)));
+            });
+        });
+    }
+
+    /// Each query times each key.
+    #[inline(always)]
+    fn score<S: Isa, const R: usize>(
+        &self,
+        simd: S,
+        head: &Head<'_>,
+        queries: &Queries,
+        scratch: &mut Scratch,
+    ) {
+        let (width, pages) = (head.shape.width, head.pages.len());
+        let vectors = width / LANES;
+        scratch.queries.resize(R * vectors / 2, Line::default());
+        let mut scales = [0.0; R];
+        for (row, integers) in scratch.queries.chunks_mut(vectors / 2).enumerate() {
+            let query =
+                &self.qkv[((queries.row + row) * head.shape.heads + head.index) * 3 * vectors..][..vectors];
+            scales[row] = self.scale * round(simd, query, width, integers);
+        }
+        let pairs: &[Pair] = bytemuck::cast_slice(&scratch.queries);
+        let rows: [_; R] = std::array::from_fn(|row| &pairs[row * width / 2..][..width / 2]);
+        scratch.scores.resize(ROWS * pages, Default::default());
+        for page in 0..pages {
+            let keys = head.keys(page);
+            let next = if page + 1 < pages { head.keys(page + 1) } else { head.values(0) };
+            let products =
+                tile::products::<S, 16, R>(simd, rows, panels(keys, 0, width / 2), ahead(next, width / 2));
+            for row in 0..R {
+                for (panel, scores) in scratch.scores[row * pages + page].iter_mut().enumerate() {
+                    let scale = load(simd, keys[panel].floats()) * scales[row];
+                    *scores = (f32x16::float_from(products[row][panel]) * scale).to_array();
+                }
+            }
+        }
+    }
+}
+
+/// One head's view of one sequence's pages.
+struct Head<'a> {
+    shape: Shape,
+    pages: &'a [Arc<Memory>],
+    layer: usize,
+    index: usize,
+}
+
+impl Head<'_> {
+    #[inline(always)]
+    fn keys(&self, page: usize) -> &[Line] {
+        self.shape.halves(&self.pages[page], self.layer, self.index).0
+    }
+
+    #[inline(always)]
+    fn values(&self, page: usize) -> &[Line] {
+        self.shape.halves(&self.pages[page], self.layer, self.index).1
+    }
+}
+
+/// The `tile`th four panels of a half page, each of `lines` lines.
+#[inline(always)]
+fn panels(half: &[Line], tile: usize, lines: usize) -> [&[Line]; PANELS] {
+    [0, 1, 2, 3].map(|panel| &half[PANELS + (tile * PANELS + panel) * lines..][..lines])
+}
+
+#[inline(always)]
+fn ahead(half: &[Line], lines: usize) -> Ahead {
+    Ahead { address: half.as_ptr().cast(), stride: lines * LINE_BYTES, step: LINE_BYTES }
+}
+
+/// Turns scores into integer weights that carry the values' scales. Positions after a row's own
+/// get exactly zero, whatever the page holds there, so a row does not depend on its tile.
+#[inline(always)]
+fn softmax<S: Simd>(simd: S, head: &Head<'_>, queries: &Queries, scratch: &mut Scratch) {
+    let pages = head.pages.len();
+    scratch.weights.resize(ROWS * pages, Default::default());
+    let rows = scratch.scores.chunks_mut(pages).zip(scratch.weights.chunks_mut(pages));
+    for (position, (scores, weights)) in (queries.position..queries.position + queries.count).zip(rows) {
+        let future = scores.as_flattened_mut().iter_mut().enumerate().skip(position / LANES);
+        for (index, lanes) in future {
+            let seen = lane_numbers(simd).simd_le(position as i32 - (index * LANES) as i32);
+            *lanes = seen.select(load(simd, lanes), splat(simd, f32::NEG_INFINITY)).to_array();
+        }
+        let largest = maximum(simd, scores.as_flattened());
+        let mut total = splat(simd, 0.0);
+        for (page, (scores, (integers, step))) in scores.iter().zip(&mut *weights).enumerate() {
+            let scales = head.values(page);
+            let mut scaled = [splat(simd, 0.0); PANELS];
+            for panel in 0..PANELS {
+                let weight = exp(load(simd, &scores[panel]) - largest);
+                total += weight;
+                scaled[panel] =
+                    weight.simd_eq(0.0).select(weight, weight * load(simd, scales[panel].floats()));
+            }
+            let [a, b, c, d] = scaled;
+            *step = ((a + b) + (c + d)).reduce_sum() * (1.0 / WEIGHT_SUM);
+            let inverse = step.max(1e-30).recip();
+            *integers =
+                [Line(round_to_i16(a * inverse, b * inverse)), Line(round_to_i16(c * inverse, d * inverse))];
+        }
+        let inverse = total.reduce_sum().recip();
+        weights.iter_mut().for_each(|(_, step)| *step *= inverse);
+    }
+}
+
+/// The weights times the values.
+#[inline(always)]
+fn mix<S: Isa, const R: usize>(simd: S, head: &Head<'_>, scratch: &Scratch, cell: &mut Cell<'_, Lanes>) {
+    let pages = head.pages.len();
+    for tile in 0..head.shape.width / COLUMNS {
+        let mut sums = [[[0.0; LANES]; PANELS]; R];
+        for page in 0..pages {
+            let weights: [_; R] = std::array::from_fn(|row| &scratch.weights[row * pages + page]);
+            let rows = weights.map(|(integers, _)| bytemuck::cast_slice(integers));
+            let (values, next) = (head.values(page), head.values((page + 1) % pages));
+            let products =
+                tile::products::<S, 16, R>(simd, rows, panels(values, tile, PAGE / 2), ahead(next, PAGE / 2));
+            for row in 0..R {
+                for (sum, product) in sums[row].iter_mut().zip(products[row]) {
+                    *sum = f32x16::float_from(product)
+                        .mul_add_precise(weights[row].1, load(simd, sum))
+                        .to_array();
+                }
+            }
+        }
+        for (row, sums) in cell.rows().zip(&sums) {
+            cell.row(row)[tile * PANELS..][..PANELS].copy_from_slice(sums);
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! GPT-2's forward pass over the ragged rows of a step.
+
+use super::activations::{IntegerRows, Prepare, ROWS_PER_TASK, to_integers};
+use super::attention::{Attention, Queries};
+use super::kv_cache::KvCache;
+use super::linear::{Finish, Product};
+use super::matrix::{Matrix, padded};
+use super::memory::Memory;
+use super::tile::COLUMNS;
+use super::weights::{Linear, Matrices, Weights};
+use crate::Result;
+use crate::backend::{Feed, Pass};
+use crate::simd::{LANES, Lanes};
+use crate::team::Team;
+
+/// A draft considers this many ids, and those near its context's. Byte-pair encoding numbers
+/// tokens from common to rare.
+const DRAFT_VOCABULARY: usize = 16_384;
+
+/// Buffers that outlive a step.
+#[derive(Default)]
+pub struct Scratch {
+    x: Memory,
+    integers: Memory,
+    /// The queries, keys and values, then the MLP's hidden layer.
+    wide: Memory,
+    attended: Memory,
+    logits: Memory,
+}
+
+pub struct Forward<'a> {
+    pub weights: &'a Weights,
+    pub cache: &'a mut KvCache,
+    pub team: &'a mut Team,
+    pub feeds: &'a [Feed<'a>],
+    pub pass: Pass<'a>,
+}
+
+impl<'a> Forward<'a> {
+    pub fn run(mut self, scratch: &mut Scratch) -> Result<Vec<&[f32]>> {
+        let Self { weights, feeds, .. } = self;
+        let Weights { config, layout, .. } = weights;
+        let Scratch { x, integers, wide, attended, logits } = scratch;
+        let vectors = padded(config.n_embd) / LANES;
+        feeds.iter().try_for_each(|feed| self.cache.reserve(feed))?;
+
+        let mut x = self.embed(x)?;
+        let mut queries = Queries::of(feeds, |feed| feed.tokens.len());
+        for (layer, block) in layout.h.iter().enumerate() {
+            let qkv = wide.scratch(x.len() / vectors * block.c_attn.bias.len())?;
+            self.linear(&block.c_attn, (x, Prepare::Normalize(&block.ln_1)), integers, Finish::Store, qkv)?;
+            self.cache.append(layer, feeds, qkv, self.team);
+            if layer + 1 == config.n_layer {
+                // Past the last keys and values, only the rows that want logits matter.
+                queries = Queries::of(feeds, |feed| feed.logits);
+                x = keep_rows(x, vectors, &queries);
+                if x.is_empty() {
+                    return Ok(Vec::new());
+                }
+            }
+            let rows = x.len() / vectors;
+            let attended = attended.scratch(rows * block.attn_c_proj.weight.full.inputs / LANES)?;
+            let scale = config.attention_scale(layer) as f32;
+            Attention { cache: self.cache, layer, scale, qkv }.write(&queries, attended, self.team);
+            self.linear(&block.attn_c_proj, (attended, Prepare::Nothing), integers, Finish::Add, x)?;
+
+            let hidden = wide.scratch(rows * block.c_fc.bias.len())?;
+            let activate = |bias| Finish::Activate(bias, config.activation_function);
+            self.linear(&block.c_fc, (x, Prepare::Normalize(&block.ln_2)), integers, activate, hidden)?;
+            self.linear(&block.mlp_c_proj, (hidden, Prepare::Nothing), integers, Finish::Add, x)?;
+        }
+        let input =
+            to_integers((x, vectors * LANES), Prepare::ForHead(&layout.ln_f), weights, integers, self.team)?;
+        self.head(input, logits)
+    }
+
+    fn embed<'m>(&mut self, memory: &'m mut Memory) -> Result<&'m mut [Lanes]> {
+        let vectors = padded(self.weights.config.n_embd) / LANES;
+        let rows: Vec<_> =
+            self.feeds.iter().flat_map(|feed| feed.tokens.iter().zip(feed.position..)).collect();
+        let x = memory.scratch(rows.len() * vectors)?;
+        self.team.map(rows.chunks(ROWS_PER_TASK).zip(x.chunks_mut(ROWS_PER_TASK * vectors)), |(rows, x)| {
+            for (&(&token, position), row) in rows.iter().zip(x.chunks_mut(vectors)) {
+                self.weights.embed(token, position, row);
+            }
+        });
+        Ok(x)
+    }
+
+    fn linear(
+        &mut self,
+        linear: &Linear,
+        (floats, prepare): (&[Lanes], Prepare<'_>),
+        integers: &mut Memory,
+        finish: impl Fn(&'a [Lanes]) -> Finish<'a>,
+        output: &mut [Lanes],
+    ) -> Result<()> {
+        let matrix = self.matrix(&linear.weight);
+        let input = to_integers((floats, matrix.inputs), prepare, self.weights, integers, self.team)?;
+        let finish = finish(self.weights.floats(&linear.bias));
+        let tiles: Vec<_> = (0..matrix.tiles()).collect();
+        Product { input, matrix, model: self.weights.lines(), finish }.write(&tiles, output, self.team);
+        Ok(())
+    }
+
+    fn head<'m>(&mut self, input: IntegerRows<'_>, memory: &'m mut Memory) -> Result<Vec<&'m [f32]>> {
+        let table = &self.weights.layout.lm_head;
+        let matrix = self.matrix(&table.weight);
+        let logits: &mut [Lanes] = memory.scratch(input.len() * matrix.outputs / LANES)?;
+        let mut tiles: Vec<_> = (0..matrix.tiles()).collect();
+        if let Pass::Draft { context } = self.pass {
+            let mut in_context = vec![false; tiles.len()];
+            context.iter().for_each(|&token| in_context[token as usize / COLUMNS] = true);
+            tiles.retain(|&tile| tile < DRAFT_VOCABULARY / COLUMNS || in_context[tile]);
+            logits.as_flattened_mut().fill(f32::NEG_INFINITY);
+        }
+        let finish = Finish::Head(self.weights.floats(&table.protected));
+        Product { input, matrix, model: self.weights.lines(), finish }.write(&tiles, logits, self.team);
+        Ok(logits
+            .as_flattened()
+            .chunks(matrix.outputs)
+            .map(|row| &row[..self.weights.config.vocab_size])
+            .collect())
+    }
+
+    fn matrix<'w>(&self, weight: &'w Matrices) -> &'w Matrix {
+        match self.pass {
+            Pass::Full => &weight.full,
+            Pass::Draft { .. } => &weight.draft,
+        }
+    }
+}
+
+/// Moves the rows of `queries` to the front of `x`, and returns that part.
+fn keep_rows<'a>(x: &'a mut [Lanes], vectors: usize, queries: &[Queries]) -> &'a mut [Lanes] {
+    let mut kept = 0;
+    for rows in queries.iter().map(Queries::rows) {
+        x.copy_within(rows.start * vectors..rows.end * vectors, kept);
+        kept += rows.len() * vectors;
+    }
+    &mut x[..kept]
+}

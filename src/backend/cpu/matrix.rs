@@ -1,0 +1,97 @@
+//! How a weight matrix lies in memory.
+//!
+//! A panel is a run of groups, and a group is a line of 16 scales followed by its weights. The
+//! four panels of a tile lie a quarter of the matrix apart, so that a thread going from tile to
+//! tile reads four long streams: a single stream does not fill the memory bus.
+
+use std::ops::Range;
+
+use super::memory::Line;
+use super::tile::{COLUMNS, PANELS};
+use crate::simd::LANES;
+
+/// The L2 norm to which both sides of a 16-bit product are scaled. By Cauchy-Schwarz their dot
+/// product then fits an `i32`, with room for rounding.
+pub const NORM: f32 = 46_200.0;
+
+/// The size of a stored weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bits {
+    Sixteen = 16,
+    Eight = 8,
+    Four = 4,
+}
+
+impl Bits {
+    /// How many inputs share a scale.
+    pub const fn group(self) -> usize {
+        match self {
+            Self::Sixteen => 768,
+            Self::Eight | Self::Four => 64,
+        }
+    }
+
+    /// The lines that a panel's weights take for `inputs` inputs.
+    pub const fn lines(self, inputs: usize) -> usize {
+        inputs * self as usize / 32
+    }
+}
+
+/// Rounds a width up to whole tiles. Padding holds zeros.
+pub fn padded(width: usize) -> usize {
+    width.next_multiple_of(COLUMNS)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Matrix {
+    pub bits: Bits,
+    pub inputs: usize,
+    pub outputs: usize,
+    /// Its first line among the model's.
+    pub start: usize,
+}
+
+impl Matrix {
+    pub fn tiles(&self) -> usize {
+        self.outputs / COLUMNS
+    }
+
+    pub fn panel_lines(&self) -> usize {
+        self.inputs.div_ceil(self.bits.group()) + self.bits.lines(self.inputs)
+    }
+
+    /// The lines between two panels of a tile.
+    pub fn stream_lines(&self) -> usize {
+        self.tiles() * self.panel_lines()
+    }
+
+    pub fn lines(&self) -> Range<usize> {
+        self.start..self.start + PANELS * self.stream_lines()
+    }
+
+    /// The first column of the `index`th panel in memory.
+    pub fn first_column(&self, index: usize) -> usize {
+        index % self.tiles() * COLUMNS + index / self.tiles() * LANES
+    }
+
+    #[inline(always)]
+    pub fn panel<'a>(&self, model: &'a [Line], tile: usize, panel: usize) -> &'a [Line] {
+        &model[self.start + panel * self.stream_lines() + tile * self.panel_lines()..][..self.panel_lines()]
+    }
+
+    /// Unpacks one column.
+    pub fn read_column(&self, model: &[Line], column: usize, values: &mut [f32]) {
+        let (bits, lane) = (self.bits as usize, column % LANES);
+        let panel = self.panel(model, column / COLUMNS, column % COLUMNS / LANES);
+        let groups = panel.chunks(1 + self.bits.lines(self.bits.group()));
+        for (group, values) in groups.zip(values.chunks_mut(self.bits.group())) {
+            let scale = group[0].floats()[lane];
+            for (line, values) in group[1..].iter().zip(values.chunks_mut(32 / bits)) {
+                for (input, value) in values.iter_mut().enumerate() {
+                    let word = line.0[2 * lane + input % 2];
+                    *value = scale * f32::from(word << (input / 2 * bits) >> (16 - bits));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The one kernel: a few rows of 16-bit integers times 64 packed columns.
+//!
+//! The linear layers, the head and both products of attention all run on it.
+
+use fearless_simd::{i16x32, i32x16, prelude::*};
+
+use super::memory::Line;
+use crate::simd::{Isa, LANES, prefetch};
+
+/// The most rows in a tile.
+pub const ROWS: usize = 6;
+/// A panel is 16 columns side by side. Each of its lines holds a pair of inputs for each column,
+/// or two or four pairs where weights have 8 or 4 bits.
+pub const PANELS: usize = 4;
+pub const COLUMNS: usize = PANELS * LANES;
+
+/// Two neighbouring 16-bit inputs.
+pub type Pair = i32;
+
+/// Memory to ask for while the kernel works: as many streams as there are panels.
+#[derive(Clone, Copy)]
+pub struct Ahead {
+    pub address: *const u8,
+    /// The bytes between two streams.
+    pub stride: usize,
+    /// The bytes that each stream advances for a line of work.
+    pub step: usize,
+}
+
+impl Ahead {
+    #[inline(always)]
+    pub fn after(self, lines: usize) -> Self {
+        Self { address: self.address.wrapping_add(lines * self.step), ..self }
+    }
+}
+
+/// How many rows can be multiplied in the time that their weights take to arrive from memory.
+#[inline(always)]
+pub fn free_rows<S: Isa>(_: S) -> usize {
+    if S::SUMS_IN_REGISTERS >= ROWS * PANELS { 2 * ROWS } else { ROWS - 1 }
+}
+
+/// Evaluates an expression with a constant bound to a tile's number of rows.
+macro_rules! with_rows {
+    ($count:expr, $rows:ident => $body:expr) => {
+        with_rows!($count, $rows => $body, 1 2 3 4 5 6)
+    };
+    ($count:expr, $rows:ident => $body:expr, $($case:literal)*) => {
+        match $count {
+            $($case => {
+                const $rows: usize = $case;
+                $body
+            })*
+            _ => unreachable!("a tile has 1 to 6 rows"),
+        }
+    };
+}
+pub(super) use with_rows;
+
+/// The dot product of each row with each column. The caller's scaling rules out overflow.
+#[inline(always)]
+pub fn products<S: Isa, const BITS: usize, const R: usize>(
+    simd: S,
+    rows: [&[Pair]; R],
+    panels: [&[Line]; PANELS],
+    ahead: Ahead,
+) -> [[i32x16<S>; PANELS]; R] {
+    let mut sums = [[i32x16::splat(simd, 0); PANELS]; R];
+    if const { R * PANELS <= S::SUMS_IN_REGISTERS } {
+        in_passes::<S, BITS, R, PANELS>(simd, rows, panels, ahead, &mut sums);
+    } else if const { R * 2 <= S::SUMS_IN_REGISTERS } {
+        in_passes::<S, BITS, R, 2>(simd, rows, panels, ahead, &mut sums);
+    } else {
+        in_passes::<S, BITS, R, 1>(simd, rows, panels, ahead, &mut sums);
+    }
+    sums
+}
+
+/// Works through the panels `P` at a time.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the sums in registers")]
+fn in_passes<S: Isa, const BITS: usize, const R: usize, const P: usize>(
+    simd: S,
+    mut rows: [&[Pair]; R],
+    panels: [&[Line]; PANELS],
+    ahead: Ahead,
+    results: &mut [[i32x16<S>; PANELS]; R],
+) {
+    let fields = 16 / BITS;
+    let lines = rows[0].len() / fields;
+    // Cutting every slice to one length lifts the bounds checks out of the loop.
+    for row in &mut rows {
+        *row = &row[..lines * fields];
+    }
+    for pass in 0..PANELS / P {
+        let first = pass * P;
+        let mut part = [panels[0]; P];
+        for p in 0..P {
+            part[p] = &panels[first + p][..lines];
+        }
+        let mut wanted = ahead.address.wrapping_add(first * ahead.stride);
+        let mut sums = [[i32x16::splat(simd, 0); P]; R];
+        for line in 0..lines {
+            for p in 0..P {
+                prefetch(wanted.wrapping_add(p * ahead.stride));
+            }
+            wanted = wanted.wrapping_add(ahead.step);
+            for field in 0..fields {
+                let mut weights = [i16x32::splat(simd, 0); P];
+                for p in 0..P {
+                    weights[p] = widen::<S, BITS>(i16x32::load_array_ref(simd, &part[p][line].0), field);
+                }
+                for r in 0..R {
+                    let pair = i32x16::splat(simd, rows[r][line * fields + field]).bitcast();
+                    for p in 0..P {
+                        sums[r][p] = simd.dot_add(sums[r][p], pair, weights[p]);
+                    }
+                }
+            }
+        }
+        for r in 0..R {
+            results[r][first..first + P].copy_from_slice(&sums[r]);
+        }
+    }
+}
+
+/// The signed value of each word's `field`th run of `BITS` bits, counting from the top.
+#[inline(always)]
+fn widen<S: Isa, const BITS: usize>(words: i16x32<S>, field: usize) -> i16x32<S> {
+    (words << (field * BITS) as u32) >> (16 - BITS) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    use super::*;
+    use crate::simd::{InstructionSet, dispatch};
+
+    fn check<const BITS: usize, const R: usize>(random: &mut StdRng) {
+        const LINES: usize = 9;
+        let fields = 16 / BITS;
+        let rows: [Vec<[i16; 2]>; R] =
+            std::array::from_fn(|_| (0..LINES * fields).map(|_| random.random()).collect());
+        let panels: [[Line; LINES]; PANELS] =
+            std::array::from_fn(|_| std::array::from_fn(|_| Line(random.random())));
+        let expected = |row: usize, column: usize| {
+            let term = |input: usize| {
+                let (pair, side) = (input / 2, input % 2);
+                let word = panels[column / LANES][pair / fields].0[column % LANES * 2 + side];
+                i32::from(word << (pair % fields * BITS) >> (16 - BITS)) * i32::from(rows[row][pair][side])
+            };
+            (0..LINES * fields * 2).map(term).fold(0, i32::wrapping_add)
+        };
+        let pairs: [Vec<Pair>; R] = rows.each_ref().map(|row| bytemuck::pod_collect_to_vec(row));
+        let (pairs, lines) = (pairs.each_ref().map(Vec::as_slice), panels.each_ref().map(|panel| &panel[..]));
+        let ahead = Ahead { address: std::ptr::null(), stride: 0, step: 0 };
+        for set in InstructionSet::available() {
+            let sums = dispatch!(set, simd => products::<_, BITS, R>(simd, pairs, lines, ahead).map(|row| row.map(|sum| sum.to_array())));
+            for (row, sums) in sums.iter().enumerate() {
+                let expected: Vec<i32> = (0..COLUMNS).map(|column| expected(row, column)).collect();
+                assert_eq!(sums.as_flattened(), expected, "{BITS} bits, {R} rows, {set:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_plain_sums() {
+        let random = &mut StdRng::seed_from_u64(1);
+        for rows in 1..=ROWS {
+            with_rows!(rows, R => {
+                check::<16, R>(random);
+                check::<8, R>(random);
+                check::<4, R>(random);
+            });
+        }
+    }
+}
