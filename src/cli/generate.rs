@@ -83,6 +83,8 @@ impl Args {
         let seconds = start.elapsed().as_secs_f64();
         status
             .note(format_args!("{tokens} tokens in {seconds:.2} s, {:.1} tokens/s", tokens as f64 / seconds));
+        // Freeing the vocabulary string by string takes as long as several tokens.
+        std::mem::forget(model);
         Ok(())
     }
 }

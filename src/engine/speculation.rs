@@ -9,9 +9,15 @@ use crate::Result;
 use crate::backend::{Feed, Pass};
 use crate::sampling::{Draft, repeats};
 
-fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// A draft pass costs about this share of the time that a token takes, so its guess must be at
+/// least this likely to be kept.
+const WORTH_A_PASS: f32 = 0.42;
+/// A token copied from the context replaces a draft pass if it is about as reliable.
+const AS_GOOD_AS_A_PASS: f32 = 0.8;
+/// Once drafting is over, spare rows may as well check long shots.
+const WORTH_A_ROW: f32 = 0.25;
+/// A longer repeat is no more certain to go on.
+const LONGEST_MATCH: usize = 16;
 
 /// The share of a sequence's recent drafts that were right.
 #[derive(Clone)]
@@ -57,12 +63,11 @@ pub fn draft(model: &mut Model, sequences: &mut [Sequence]) -> Result<()> {
     let count = sequences.len() as f32;
     let mut runs: Vec<_> =
         sequences.iter_mut().filter_map(|sequence| Run::start(sequence, spare, window)).collect();
-    let (worth, lookup) = (knob("WORTH", 0.4), knob("LOOKUP", 0.8));
     loop {
-        runs.iter_mut().for_each(|run| run.copy_from_context(lookup));
+        runs.iter_mut().for_each(|run| run.copy_from_context(AS_GOOD_AS_A_PASS));
         runs.retain(|run| run.sequence.tokens.len() < run.limit);
         let expected: f32 = runs.iter().map(|run| run.chance * run.sequence.acceptance.0).sum();
-        if expected < worth * count || runs.is_empty() {
+        if expected < WORTH_A_PASS * count || runs.is_empty() {
             break;
         }
         let feeds: Vec<_> = runs.iter().map(Run::feed).collect();
@@ -71,7 +76,8 @@ pub fn draft(model: &mut Model, sequences: &mut [Sequence]) -> Result<()> {
         let logits = backend.step(&feeds, Pass::Draft { context: &context }, team)?;
         team.map(runs.iter_mut().zip(logits), |(run, logits)| run.guess(logits));
     }
-    runs.iter_mut().for_each(|run| run.copy_from_context(knob("TAIL", 0.2)));
+    let hopeful = runs.iter_mut().filter(|run| run.chance * run.sequence.acceptance.0 >= WORTH_A_ROW);
+    hopeful.for_each(|run| run.copy_from_context(WORTH_A_ROW));
     Ok(())
 }
 
@@ -97,16 +103,8 @@ impl<'a> Run<'a> {
         match sequence.request.sampler.pick(logits, &sequence.history(None), sequence.seed) {
             Ok(pick) => {
                 sequence.tokens.push(pick.token);
-                if std::env::var_os("LOG").is_some() {
-                    eprintln!(
-                        "D {} {} {} {}",
-                        sequence.seed,
-                        sequence.tokens.len() - 1,
-                        pick.token,
-                        pick.margin
-                    );
-                }
-                self.chance *= 0.96 - 0.5 * (-pick.margin / knob("SPREAD", 0.35)).exp();
+                // Fitted to GPT-2: a close call is a coin toss, and a clear lead nearly sure.
+                self.chance *= 0.99 - 0.56 * (-pick.margin / 0.38).exp();
             }
             // The settings may allow only tokens that the draft does not know.
             Err(_) => self.limit = 0,
@@ -118,9 +116,13 @@ impl<'a> Run<'a> {
         let sequence = &mut *self.sequence;
         while sequence.tokens.len() < self.limit {
             let context = &sequence.tokens[sequence.window_start..];
-            let Some((token, length)) = repeats(context, 16).max_by_key(|&(_, length)| length) else { break };
+            let Some((token, length)) = repeats(context, LONGEST_MATCH).max_by_key(|&(_, length)| length)
+            else {
+                break;
+            };
             let temperature = sequence.request.settings().temperature as f32;
-            let chance = length as f32 / (length as f32 + 0.7 + 1.5 * temperature);
+            // Fitted to GPT-2: long repeats go on, and more so at low temperatures.
+            let chance = length as f32 / (length as f32 + 0.9 + 1.5 * temperature * temperature);
             if chance < least_chance {
                 break;
             }

@@ -82,7 +82,9 @@ impl Softmax {
             for (logits, weights) in logits.iter().zip(weights) {
                 let logits = load(simd, logits);
                 finite &= logits.simd_lt(f32::INFINITY);
-                let weight = exp((logits - largest) * inverse);
+                // Drafts and constraints ban most of the vocabulary.
+                let all_banned = logits.simd_eq(f32::NEG_INFINITY).all_true();
+                let weight = if all_banned { splat(simd, 0.0) } else { exp((logits - largest) * inverse) };
                 *weights = weight.to_array();
                 sum += weight;
             }

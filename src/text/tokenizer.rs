@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use tokenizers::DecoderWrapper;
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::{
+    DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 use super::special::SpecialTokens;
 use crate::checkpoint::{damaged, read_text};
@@ -27,7 +29,7 @@ impl Tokenizer {
     pub fn load(folder: &Path, vocab_size: usize) -> Result<Self> {
         let path = folder.join("tokenizer.json");
         let mut inner = match path.exists() {
-            true => read_text(&path)?.parse().map_err(|cause| damaged(&path, cause))?,
+            true => parse(&read_text(&path)?).map_err(|cause| damaged(&path, cause))?,
             false => from_vocab_and_merges(folder)?,
         };
         // Training scripts save these, and they would silently cut or pad prompts.
@@ -103,6 +105,14 @@ impl Tokenizer {
 
 fn cannot_encode(cause: tokenizers::Error) -> Error {
     Error::Input(format!("the tokenizer cannot encode this text: {cause}"))
+}
+
+/// Naming the kind of model spares the parser a second copy of the vocabulary, which is most of
+/// this program's start-up.
+fn parse(json: &str) -> serde_json::Result<tokenizers::Tokenizer> {
+    type Bpe =
+        TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    serde_json::from_str::<Bpe>(json).map(Into::into).or_else(|_| serde_json::from_str(json))
 }
 
 fn from_vocab_and_merges(folder: &Path) -> Result<tokenizers::Tokenizer> {

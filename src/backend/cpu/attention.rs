@@ -12,7 +12,7 @@ use super::memory::{LINE_BYTES, Line, Memory};
 use super::tile::{self, Ahead, COLUMNS, PANELS, Pair, ROWS, with_rows};
 use crate::backend::{CacheId, Feed};
 use crate::simd::math::{exp, maximum, round_to_i16};
-use crate::simd::{Isa, LANES, Lanes, dispatch, lane_numbers, load, splat};
+use crate::simd::{Isa, LANES, Lanes, dispatch, lane_numbers, load, prefetch, splat};
 use crate::team::{Cell, Team};
 
 /// What a page's weights add up to as integers. Times the largest value, that fits an `i32`.
@@ -81,8 +81,9 @@ impl Attention<'_> {
             (tiles.iter().map(&mut next_band).collect(), (0..heads).collect());
         team.for_each_cell(output, (heads * width / LANES, width / LANES), (&bands, &columns), |mut cell| {
             let queries = &tiles[cell.band()];
-            let pages = &self.cache.pages(queries.cache)[..(queries.position + queries.count).div_ceil(PAGE)];
-            let head = Head { shape: self.cache.shape, pages, layer: self.layer, index: cell.column() };
+            let length = queries.position + queries.count;
+let pages = &self.cache.pages(queries.cache)[..length.div_ceil(PAGE)];
+            let head = Head { shape: self.cache.shape, pages, length, layer: self.layer, index: cell.column() };
             SCRATCH.with_borrow_mut(|scratch| {
                 with_rows!(queries.count, R => dispatch!(simd => self.score::<_, R>(simd, &head, queries, scratch)));
                 dispatch!(simd => softmax(simd, &head, queries, scratch));
@@ -114,9 +115,14 @@ impl Attention<'_> {
         scratch.scores.resize(ROWS * pages, Default::default());
         for page in 0..pages {
             let keys = head.keys(page);
-            let next = if page + 1 < pages { head.keys(page + 1) } else { head.values(0) };
-            let products =
-                tile::products::<S, 16, R>(simd, rows, panels(keys, 0, width / 2), ahead(next, width / 2));
+            // The values' scales are wanted next, by the softmax.
+            head.values(page)[..PANELS].iter().for_each(|scales| prefetch(std::ptr::from_ref(scales).cast()));
+            let next = if page + 1 < pages { head.keys_ahead(page + 1) } else { head.values_ahead(0) };
+            // A panel of positions still to come is masked later: rereading the first costs nothing.
+            let used = head.filled(page).div_ceil(LANES);
+            let panels =
+                [0, 1, 2, 3].map(|index| panel(keys, if index < used { index } else { 0 }, width / 2));
+            let products = tile::products::<S, 16, R>(simd, rows, panels, next);
             for row in 0..R {
                 for (panel, scores) in scratch.scores[row * pages + page].iter_mut().enumerate() {
                     let scale = load(simd, keys[panel].floats()) * scales[row];
@@ -131,6 +137,7 @@ impl Attention<'_> {
 struct Head<'a> {
     shape: Shape,
     pages: &'a [Arc<Memory>],
+    length: usize,
     layer: usize,
     index: usize,
 }
@@ -145,17 +152,35 @@ impl Head<'_> {
     fn values(&self, page: usize) -> &[Line] {
         self.shape.halves(&self.pages[page], self.layer, self.index).1
     }
+
+    /// How many of a page's positions are in use.
+    #[inline(always)]
+    fn filled(&self, page: usize) -> usize {
+        PAGE.min(self.length - page * PAGE)
+    }
+
+    /// Four streams that cover the keys in use.
+    #[inline(always)]
+    fn keys_ahead(&self, page: usize) -> Ahead {
+        let step = LINE_BYTES * self.filled(page).div_ceil(LANES) / PANELS;
+        Ahead {
+            address: self.keys(page)[PANELS..].as_ptr().cast(),
+            stride: step * self.shape.width / 2,
+            step,
+        }
+    }
+
+    #[inline(always)]
+    fn values_ahead(&self, page: usize) -> Ahead {
+        let step = LINE_BYTES * self.filled(page) / PAGE;
+        Ahead { address: self.values(page)[PANELS..].as_ptr().cast(), stride: LINE_BYTES * PAGE / 2, step }
+    }
 }
 
-/// The `tile`th four panels of a half page, each of `lines` lines.
+/// One panel of a half page whose panels have `lines` lines.
 #[inline(always)]
-fn panels(half: &[Line], tile: usize, lines: usize) -> [&[Line]; PANELS] {
-    [0, 1, 2, 3].map(|panel| &half[PANELS + (tile * PANELS + panel) * lines..][..lines])
-}
-
-#[inline(always)]
-fn ahead(half: &[Line], lines: usize) -> Ahead {
-    Ahead { address: half.as_ptr().cast(), stride: lines * LINE_BYTES, step: LINE_BYTES }
+fn panel(half: &[Line], index: usize, lines: usize) -> &[Line] {
+    &half[PANELS + index * lines..][..lines]
 }
 
 /// Turns scores into integer weights that carry the values' scales. Positions after a row's own
@@ -201,10 +226,11 @@ fn mix<S: Isa, const R: usize>(simd: S, head: &Head<'_>, scratch: &Scratch, cell
         let mut sums = [[[0.0; LANES]; PANELS]; R];
         for page in 0..pages {
             let weights: [_; R] = std::array::from_fn(|row| &scratch.weights[row * pages + page]);
-            let rows = weights.map(|(integers, _)| bytemuck::cast_slice(integers));
-            let (values, next) = (head.values(page), head.values((page + 1) % pages));
+            let pairs = head.filled(page).div_ceil(2);
+            let rows = weights.map(|(integers, _)| &bytemuck::cast_slice(integers)[..pairs]);
+            let panels = [0, 1, 2, 3].map(|index| panel(head.values(page), tile * PANELS + index, PAGE / 2));
             let products =
-                tile::products::<S, 16, R>(simd, rows, panels(values, tile, PAGE / 2), ahead(next, PAGE / 2));
+                tile::products::<S, 16, R>(simd, rows, panels, head.values_ahead((page + 1).min(pages - 1)));
             for row in 0..R {
                 for (sum, product) in sums[row].iter_mut().zip(products[row]) {
                     *sum = f32x16::float_from(product)

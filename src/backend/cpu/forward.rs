@@ -1,21 +1,17 @@
 //! GPT-2's forward pass over the ragged rows of a step.
 
-use super::activations::{IntegerRows, Prepare, ROWS_PER_TASK, to_integers};
+use super::activations::{Prepare, ROWS_PER_TASK, to_integers};
 use super::attention::{Attention, Queries};
+use super::head;
 use super::kv_cache::KvCache;
 use super::linear::{Finish, Product};
-use super::matrix::{Matrix, padded};
+use super::matrix::padded;
 use super::memory::Memory;
-use super::tile::COLUMNS;
-use super::weights::{Linear, Matrices, Weights};
+use super::weights::{Linear, Weights};
 use crate::Result;
 use crate::backend::{Feed, Pass};
 use crate::simd::{LANES, Lanes};
 use crate::team::Team;
-
-/// A draft considers this many ids, and those near its context's. Byte-pair encoding numbers
-/// tokens from common to rare.
-const DRAFT_VOCABULARY: usize = 16_384;
 
 /// Buffers that outlive a step.
 #[derive(Default)]
@@ -71,7 +67,7 @@ impl<'a> Forward<'a> {
         }
         let input =
             to_integers((x, vectors * LANES), Prepare::ForHead(&layout.ln_f), weights, integers, self.team)?;
-        self.head(input, logits)
+        head::logits(weights, input, self.pass, logits, self.team)
     }
 
     fn embed<'m>(&mut self, memory: &'m mut Memory) -> Result<&'m mut [Lanes]> {
@@ -95,39 +91,15 @@ impl<'a> Forward<'a> {
         finish: impl Fn(&'a [Lanes]) -> Finish<'a>,
         output: &mut [Lanes],
     ) -> Result<()> {
-        let matrix = self.matrix(&linear.weight);
+        let matrix = match self.pass {
+            Pass::Full => &linear.weight.full,
+            Pass::Draft { .. } => &linear.weight.draft,
+        };
         let input = to_integers((floats, matrix.inputs), prepare, self.weights, integers, self.team)?;
         let finish = finish(self.weights.floats(&linear.bias));
         let tiles: Vec<_> = (0..matrix.tiles()).collect();
         Product { input, matrix, model: self.weights.lines(), finish }.write(&tiles, output, self.team);
         Ok(())
-    }
-
-    fn head<'m>(&mut self, input: IntegerRows<'_>, memory: &'m mut Memory) -> Result<Vec<&'m [f32]>> {
-        let table = &self.weights.layout.lm_head;
-        let matrix = self.matrix(&table.weight);
-        let logits: &mut [Lanes] = memory.scratch(input.len() * matrix.outputs / LANES)?;
-        let mut tiles: Vec<_> = (0..matrix.tiles()).collect();
-        if let Pass::Draft { context } = self.pass {
-            let mut in_context = vec![false; tiles.len()];
-            context.iter().for_each(|&token| in_context[token as usize / COLUMNS] = true);
-            tiles.retain(|&tile| tile < DRAFT_VOCABULARY / COLUMNS || in_context[tile]);
-            logits.as_flattened_mut().fill(f32::NEG_INFINITY);
-        }
-        let finish = Finish::Head(self.weights.floats(&table.protected));
-        Product { input, matrix, model: self.weights.lines(), finish }.write(&tiles, logits, self.team);
-        Ok(logits
-            .as_flattened()
-            .chunks(matrix.outputs)
-            .map(|row| &row[..self.weights.config.vocab_size])
-            .collect())
-    }
-
-    fn matrix<'w>(&self, weight: &'w Matrices) -> &'w Matrix {
-        match self.pass {
-            Pass::Full => &weight.full,
-            Pass::Draft { .. } => &weight.draft,
-        }
     }
 }
 

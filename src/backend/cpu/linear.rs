@@ -1,5 +1,6 @@
 //! Multiplies integer rows by a packed matrix, a tile at a time on every thread.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use fearless_simd::{f32x16, prelude::*};
@@ -7,15 +8,22 @@ use fearless_simd::{f32x16, prelude::*};
 use super::activations::IntegerRows;
 use super::matrix::{Bits, Matrix};
 use super::memory::{LINE_BYTES, Line};
-use super::tile::{self, Ahead, PANELS, ROWS, with_rows};
+use super::tile::{self, Ahead, PANELS, Pair, ROWS, with_rows};
 use crate::backend::PROTECTED;
 use crate::checkpoint::Activation;
 use crate::simd::math::{erf, exp};
 use crate::simd::{Isa, LANES, Lanes, dispatch, load, splat};
 use crate::team::{Cell, Team};
 
-/// How far ahead of its reading a single tile asks for weights.
-const PREFETCH_BYTES: usize = 2048;
+/// How much a single tile has asked for and not yet read. Less leaves memory idle, and with
+/// more the CPU drops requests.
+const BYTES_IN_FLIGHT: usize = 9216;
+
+/// The inputs whose weights stay in the nearest cache together: whole groups at any precision.
+const BLOCK: usize = Bits::Sixteen.group();
+
+/// With more tiles of rows than this, arithmetic is the limit, and longer blocks waste less of it.
+const MANY_TILES: usize = 8;
 
 /// What becomes of each product.
 #[derive(Clone, Copy)]
@@ -38,14 +46,17 @@ pub struct Product<'a> {
     pub finish: Finish<'a>,
 }
 
-type Sums<S> = [f32x16<S>; PANELS];
+/// One row's products so far, as floats.
+type Sums = [Line; PANELS];
+
+thread_local!(static SUMS: RefCell<Vec<Sums>> = RefCell::default());
 
 impl Product<'_> {
     /// Computes the given tiles' columns of `output`, and leaves the others as they are.
     pub fn write(&self, tiles: &[usize], output: &mut [Lanes], team: &mut Team) {
         // Rows are split as well only when the columns alone would leave threads idle.
         let rows = self.input.len();
-        let bands = (4 * team.threads()).div_ceil(tiles.len());
+        let bands = (4 * team.threads()).div_ceil(tiles.len().max(1));
         let bands: Vec<_> = split(0..rows, rows.div_ceil(bands).next_multiple_of(ROWS)).collect();
         let widths = (self.matrix.outputs / LANES, PANELS);
         team.for_each_cell(output, widths, (&bands, tiles), |mut cell| match self.matrix.bits {
@@ -55,67 +66,51 @@ impl Product<'_> {
         });
     }
 
+    /// Takes the inputs a block at a time, so that every tile of rows finds the block's weights
+    /// in the nearest cache.
     fn write_cell<const BITS: usize>(&self, cell: &mut Cell<'_, Lanes>) {
-        let panels = [0, 1, 2, 3].map(|panel| self.matrix.panel(self.model, cell.column(), panel));
-        let (panel_bytes, tiles) = (size_of_val(panels[0]), cell.rows().len().div_ceil(ROWS));
-        for (index, rows) in split(cell.rows(), ROWS).enumerate() {
-            // Several tiles share out the fetching of the next columns, so that memory is busy
-            // for as long as they are.
-            let distance =
-                if tiles == 1 { PREFETCH_BYTES } else { panel_bytes + panel_bytes * index / tiles };
-            let ahead = Ahead {
-                address: panels[0].as_ptr().cast::<u8>().wrapping_add(distance),
-                stride: self.matrix.stream_lines() * LINE_BYTES,
-                step: LINE_BYTES.div_ceil(tiles),
-            };
-            let mut sums = [[[0.0; LANES]; PANELS]; ROWS];
-            with_rows!(rows.len(), R => dispatch!(simd => self.sum::<_, BITS, R>(simd, rows.start, panels, ahead, &mut sums)));
-            dispatch!(simd => self.finish_rows(simd, rows.clone(), &sums, cell));
-        }
-    }
-
-    /// Adds up the groups of one tile, each times its scales.
-    #[inline(always)]
-    fn sum<S: Isa, const BITS: usize, const R: usize>(
-        &self,
-        simd: S,
-        first_row: usize,
-        mut panels: [&[Line]; PANELS],
-        mut ahead: Ahead,
-        sums: &mut [[Lanes; PANELS]; ROWS],
-    ) {
-        let rows: [_; R] = std::array::from_fn(|row| self.input.pairs(first_row + row));
-        for pairs in split(0..self.matrix.inputs / 2, self.matrix.bits.group() / 2) {
-            let lines = 1 + pairs.len() * BITS / 16;
-            let group = panels.map(|panel| &panel[1..lines]);
-            let products =
-                tile::products::<S, BITS, R>(simd, rows.map(|row| &row[pairs.clone()]), group, ahead);
-            for (index, panel) in panels.iter_mut().enumerate() {
-                let scale = load(simd, panel[0].floats());
-                for row in 0..R {
-                    let sum = &mut sums[row][index];
-                    *sum = f32x16::float_from(products[row][index])
-                        .mul_add_precise(scale, load(simd, sum))
-                        .to_array();
+        let bits = self.matrix.bits;
+        let (first_row, tiles) = (cell.rows().start, cell.rows().len().div_ceil(ROWS));
+        let height = cell.rows().len().div_ceil(tiles);
+        let mut rest = [0, 1, 2, 3].map(|panel| self.matrix.panel(self.model, cell.column(), panel));
+        SUMS.with_borrow_mut(|sums| {
+            sums.clear();
+            sums.resize(cell.rows().len(), Default::default());
+            for inputs in split(0..self.matrix.inputs, if tiles > MANY_TILES { 4 * BLOCK } else { BLOCK }) {
+                let lines = bits.lines_with_scales(inputs.len());
+                let panels = rest.map(|panel| &panel[..lines]);
+                rest = rest.map(|panel| &panel[lines..]);
+                for (index, sums) in sums.chunks_mut(height).enumerate() {
+                    // Several tiles share out the fetching of the next block, so that memory is
+                    // busy for as long as they are.
+                    let distance = match tiles {
+                        1 => BYTES_IN_FLIGHT / dispatch!(simd => tile::panels_per_pass(simd, height)),
+                        _ => lines * LINE_BYTES * (tiles + index) / tiles,
+                    };
+                    let ahead = Ahead {
+                        address: panels[0].as_ptr().cast::<u8>().wrapping_add(distance),
+                        stride: self.matrix.stream_lines() * LINE_BYTES,
+                        step: LINE_BYTES.div_ceil(tiles),
+                    };
+                    let pairs = |row| {
+                        &self.input.pairs(first_row + index * height + row)[inputs.start / 2..inputs.end / 2]
+                    };
+                    with_rows!(sums.len(), R => {
+                        let rows = std::array::from_fn(pairs);
+                        dispatch!(simd => add_groups::<_, BITS, R>(simd, bits, rows, panels, ahead, sums));
+                    });
                 }
-                *panel = &panel[lines..];
             }
-            ahead = ahead.after(lines);
-        }
+            dispatch!(simd => self.finish_rows(simd, sums, cell));
+        });
     }
 
     #[inline(always)]
-    fn finish_rows<S: Simd>(
-        &self,
-        simd: S,
-        rows: Range<usize>,
-        sums: &[[Lanes; PANELS]],
-        cell: &mut Cell<'_, Lanes>,
-    ) {
+    fn finish_rows<S: Simd>(&self, simd: S, sums: &[Sums], cell: &mut Cell<'_, Lanes>) {
         let first = cell.column() * PANELS;
-        for (row, sums) in rows.zip(sums) {
+        for (row, sums) in cell.rows().zip(sums) {
             let (output, scale) = (cell.row(row), self.input.scale(row));
-            let mut values: Sums<S> = [splat(simd, 0.0); PANELS];
+            let mut values = [splat(simd, 0.0); PANELS];
             match self.finish {
                 Finish::Store(bias) | Finish::Add(bias) | Finish::Activate(bias, _) => {
                     for (value, bias) in values.iter_mut().zip(&bias[first..][..PANELS]) {
@@ -133,7 +128,7 @@ impl Product<'_> {
                 }
             }
             for ((output, sum), value) in output[..PANELS].iter_mut().zip(sums).zip(values) {
-                let value = load(simd, sum).mul_add_precise(scale, value);
+                let value = load(simd, sum.floats()).mul_add_precise(scale, value);
                 *output = match self.finish {
                     Finish::Store(_) | Finish::Head(_) => value,
                     Finish::Add(_) => value + load(simd, output),
@@ -142,6 +137,42 @@ impl Product<'_> {
                 .to_array();
             }
         }
+    }
+}
+
+/// Adds each group's products, times its scales, to `sums`.
+#[inline(always)]
+fn add_groups<S: Isa, const BITS: usize, const R: usize>(
+    simd: S,
+    bits: Bits,
+    mut rows: [&[Pair]; R],
+    mut panels: [&[Line]; PANELS],
+    mut ahead: Ahead,
+    sums: &mut [Sums],
+) {
+    let sums = &mut sums[..R];
+    while !rows[0].is_empty() {
+        let pairs = rows[0].len().min(bits.group() / 2);
+        let lines = 1 + pairs * BITS / 16;
+        let (mut inputs, mut weights) = (rows, panels);
+        for (input, rest) in inputs.iter_mut().zip(&mut rows) {
+            (*input, *rest) = rest.split_at(pairs);
+        }
+        for weights in &mut weights {
+            *weights = &weights[1..lines];
+        }
+        let products = tile::products::<S, BITS, R>(simd, inputs, weights, ahead);
+        for (index, panel) in panels.iter_mut().enumerate() {
+            let scale = load(simd, panel[0].floats());
+            for row in 0..R {
+                let sum = sums[row][index].floats_mut();
+                *sum = f32x16::float_from(products[row][index])
+                    .mul_add_precise(scale, load(simd, sum))
+                    .to_array();
+            }
+            *panel = &panel[lines..];
+        }
+        ahead = ahead.after(lines);
     }
 }
 

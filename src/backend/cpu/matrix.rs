@@ -26,14 +26,18 @@ impl Bits {
     /// How many inputs share a scale.
     pub const fn group(self) -> usize {
         match self {
-            Self::Sixteen => 768,
+            Self::Sixteen => 256,
             Self::Eight | Self::Four => 64,
         }
     }
 
-    /// The lines that a panel's weights take for `inputs` inputs.
-    pub const fn lines(self, inputs: usize) -> usize {
-        inputs * self as usize / 32
+    /// The lines that `inputs` inputs take in a panel.
+    pub const fn lines_with_scales(self, inputs: usize) -> usize {
+        inputs.div_ceil(self.group()) + inputs * self as usize / 32
+    }
+
+    pub const fn group_lines(self) -> usize {
+        self.lines_with_scales(self.group())
     }
 }
 
@@ -57,7 +61,7 @@ impl Matrix {
     }
 
     pub fn panel_lines(&self) -> usize {
-        self.inputs.div_ceil(self.bits.group()) + self.bits.lines(self.inputs)
+        self.bits.lines_with_scales(self.inputs)
     }
 
     /// The lines between two panels of a tile.
@@ -83,7 +87,7 @@ impl Matrix {
     pub fn read_column(&self, model: &[Line], column: usize, values: &mut [f32]) {
         let (bits, lane) = (self.bits as usize, column % LANES);
         let panel = self.panel(model, column / COLUMNS, column % COLUMNS / LANES);
-        let groups = panel.chunks(1 + self.bits.lines(self.bits.group()));
+        let groups = panel.chunks(self.bits.group_lines());
         for (group, values) in groups.zip(values.chunks_mut(self.bits.group())) {
             let scale = group[0].floats()[lane];
             for (line, values) in group[1..].iter().zip(values.chunks_mut(32 / bits)) {

@@ -6,6 +6,7 @@
 mod activations;
 mod attention;
 mod forward;
+mod head;
 mod kv_cache;
 mod linear;
 mod matrix;

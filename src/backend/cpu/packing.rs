@@ -111,7 +111,7 @@ impl Packer<'_> {
             let row = |&input| std::array::from_fn(|lane| value(input, lane).unwrap_or(0.0));
             let values: Vec<Lanes> = inputs.iter().map(row).collect();
             for (bits, panel) in [(full.bits, full_panel), (draft.bits, draft_panel)] {
-                let groups = panel.chunks_mut(1 + bits.lines(bits.group()));
+                let groups = panel.chunks_mut(bits.group_lines());
                 for (values, lines) in values.chunks(bits.group()).zip(groups) {
                     dispatch!(simd => pack_group(simd, bits, values, lines));
                 }

@@ -37,7 +37,17 @@ impl Ahead {
 /// How many rows can be multiplied in the time that their weights take to arrive from memory.
 #[inline(always)]
 pub fn free_rows<S: Isa>(_: S) -> usize {
-    if S::SUMS_IN_REGISTERS >= ROWS * PANELS { 2 * ROWS } else { ROWS - 1 }
+    if S::SUMS_IN_REGISTERS >= ROWS * PANELS { 2 * ROWS } else { ROWS }
+}
+
+/// How many panels' sums fit in registers for this many rows.
+#[inline(always)]
+pub fn panels_per_pass<S: Isa>(_: S, rows: usize) -> usize {
+    match S::SUMS_IN_REGISTERS / rows {
+        PANELS.. => PANELS,
+        2.. => 2,
+        _ => 1,
+    }
 }
 
 /// Evaluates an expression with a constant bound to a tile's number of rows.
@@ -66,12 +76,10 @@ pub fn products<S: Isa, const BITS: usize, const R: usize>(
     ahead: Ahead,
 ) -> [[i32x16<S>; PANELS]; R] {
     let mut sums = [[i32x16::splat(simd, 0); PANELS]; R];
-    if const { R * PANELS <= S::SUMS_IN_REGISTERS } {
-        in_passes::<S, BITS, R, PANELS>(simd, rows, panels, ahead, &mut sums);
-    } else if const { R * 2 <= S::SUMS_IN_REGISTERS } {
-        in_passes::<S, BITS, R, 2>(simd, rows, panels, ahead, &mut sums);
-    } else {
-        in_passes::<S, BITS, R, 1>(simd, rows, panels, ahead, &mut sums);
+    match panels_per_pass(simd, R) {
+        PANELS => in_passes::<S, BITS, R, PANELS>(simd, rows, panels, ahead, &mut sums),
+        2 => in_passes::<S, BITS, R, 2>(simd, rows, panels, ahead, &mut sums),
+        _ => in_passes::<S, BITS, R, 1>(simd, rows, panels, ahead, &mut sums),
     }
     sums
 }
