@@ -11,6 +11,9 @@ use crate::team::Team;
 /// Names one sequence's keys and values.
 pub type CacheId = u64;
 
+/// Byte-pair encoding numbers tokens from common to rare; these many make up most of any text.
+pub const COMMON_TOKENS: u32 = 16_384;
+
 /// Consecutive tokens of one sequence. A step has at most one feed for each cache.
 #[derive(Clone, Copy, Debug)]
 pub struct Feed<'a> {
@@ -27,9 +30,9 @@ pub struct Feed<'a> {
 pub enum Pass<'a> {
     /// The model itself.
     Full,
-    /// A quick approximation. It may give minus infinity for rare tokens, `context` excepted,
-    /// and its keys and values must be overwritten by a full pass before one reads them.
-    Draft { context: &'a [u32] },
+    /// A quick approximation, whose keys and values a full pass must overwrite before reading.
+    /// Given `rare_tokens`, other ids from [`COMMON_TOKENS`] on may get minus infinity.
+    Draft { rare_tokens: Option<&'a [u32]> },
 }
 
 pub trait Backend: Send {

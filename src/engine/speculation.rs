@@ -6,7 +6,7 @@
 use super::Model;
 use super::sequence::Sequence;
 use crate::Result;
-use crate::backend::{Feed, Pass};
+use crate::backend::{COMMON_TOKENS, Feed, Pass};
 use crate::sampling::{Draft, repeats};
 
 /// A draft pass costs about this share of the time that a token takes, so its guess must be at
@@ -35,7 +35,7 @@ impl Acceptance {
     pub fn record(&mut self, drafted: usize, accepted: usize) {
         if drafted == 0 {
             // Drifting back makes a sequence that stopped drafting try again now and then.
-            self.0 += 0.01 * (USUAL_ACCEPTANCE - self.0);
+            self.0 += 0.003 * (USUAL_ACCEPTANCE - self.0);
         }
         for draft in 0..drafted.min(accepted + 1) {
             self.0 += 0.04 * (f32::from(draft < accepted) - self.0);
@@ -63,6 +63,7 @@ pub fn draft(model: &mut Model, sequences: &mut [Sequence]) -> Result<()> {
     let count = sequences.len() as f32;
     let mut runs: Vec<_> =
         sequences.iter_mut().filter_map(|sequence| Run::start(sequence, spare, window)).collect();
+    let rare_tokens = rare_tokens(&runs);
     loop {
         runs.iter_mut().for_each(|run| run.copy_from_context(AS_GOOD_AS_A_PASS));
         runs.retain(|run| run.sequence.tokens.len() < run.limit);
@@ -71,14 +72,28 @@ pub fn draft(model: &mut Model, sequences: &mut [Sequence]) -> Result<()> {
             break;
         }
         let feeds: Vec<_> = runs.iter().map(Run::feed).collect();
-        let context: Vec<_> =
-            runs.iter().flat_map(|run| &run.sequence.tokens[run.sequence.window_start..]).copied().collect();
-        let logits = backend.step(&feeds, Pass::Draft { context: &context }, team)?;
+        let logits = backend.step(&feeds, Pass::Draft { rare_tokens: rare_tokens.as_deref() }, team)?;
         team.map(runs.iter_mut().zip(logits), |(run, logits)| run.guess(logits));
     }
     let hopeful = runs.iter_mut().filter(|run| run.chance * run.sequence.acceptance.0 >= WORTH_A_ROW);
     hopeful.for_each(|run| run.copy_from_context(WORTH_A_ROW));
     Ok(())
+}
+
+/// The rare tokens that a draft should consider: those in the contexts, or all (`None`) if the
+/// texts keep bringing in new ones, as they do at high temperatures.
+fn rare_tokens(runs: &[Run<'_>]) -> Option<Vec<u32>> {
+    const RECENT: usize = 48;
+    let (mut rare, mut new) = (Vec::new(), 0);
+    for Run { sequence, .. } in runs {
+        let context = &sequence.tokens[sequence.window_start..];
+        let recent = context.len().saturating_sub(sequence.generated().min(RECENT));
+        for (index, &token) in context.iter().enumerate().filter(|&(_, &token)| token >= COMMON_TOKENS) {
+            new += usize::from(index >= recent && !context[..index].contains(&token));
+            rare.push(token);
+        }
+    }
+    (new * 12 < RECENT * runs.len()).then_some(rare)
 }
 
 impl<'a> Run<'a> {

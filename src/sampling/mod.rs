@@ -29,8 +29,8 @@ use filters::{Filter, Pool};
 use noise::Noise;
 use softmax::Softmax;
 
-/// How far below the best logit a greedy pick looks for its runner-up.
-const GREEDY_SHORTLIST: f32 = 4.0;
+/// A margin of this many logits is as good as any larger one, so no runner-up is sought beyond it.
+const CLEAR_MARGIN: f32 = 2.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Pick {
@@ -73,9 +73,9 @@ fn choose(
 ) -> Result<Pick> {
     if settings.temperature == 0.0 {
         softmax.exponentiate(1.0)?;
-        let mut best = softmax.shortlist(softmax.largest() - GREEDY_SHORTLIST);
+        let mut best = softmax.shortlist(softmax.largest() - CLEAR_MARGIN);
         filters::sort_best(&mut best, 2);
-        let margin = best.get(1).map_or(GREEDY_SHORTLIST, |second| best[0].logit - second.logit);
+        let margin = best.get(1).map_or(CLEAR_MARGIN, |second| best[0].logit - second.logit);
         if let Some(trace) = observer {
             trace.start(softmax);
             trace.after("greedy", &best[..1]);
@@ -88,7 +88,9 @@ fn choose(
     let candidates = match (&mut observer, Filter::active(settings).next()) {
         (Some(trace), _) => trace.start(softmax),
         (None, Some(first)) => softmax.shortlist(first.lowest_logit(softmax)),
-        (None, None) => noise.shortlist(softmax),
+        (None, None) => {
+            noise.shortlist(softmax, (f64::from(CLEAR_MARGIN) / settings.temperature).min(10.0).exp())
+        }
     };
     let mut pool = Pool { candidates, mass: softmax.total() };
     for filter in Filter::active(settings) {

@@ -13,9 +13,6 @@ use crate::simd::{LANES, dispatch, lane_numbers, load};
 /// Seeds have at most 15 digits, so that any JSON reader or spreadsheet keeps them.
 const SEED_LIMIT: u64 = 10_u64.pow(15);
 
-/// A lead of this factor over the runner-up is as good as any larger one.
-const CLEAR_LEAD: f64 = 50.0;
-
 const TWO_TO_32: f64 = (1_u64 << 32) as f64;
 
 /// A random seed.
@@ -87,13 +84,13 @@ impl Noise {
                 }
             }
         }
-        (winner, (fastest / second).min(CLEAR_LEAD).ln())
+        (winner, (fastest / second).ln())
     }
 
-    /// The tokens that may win a draw among all, or come close.
-    pub fn shortlist(self, softmax: &Softmax) -> Vec<Candidate> {
+    /// The tokens that may win a draw among all, or lose by a factor of less than `close`.
+    pub fn shortlist(self, softmax: &Softmax, close: f64) -> Vec<Candidate> {
         let favourite = softmax.shortlist(softmax.largest())[0].id;
-        let too_slow = (1.0 / (self.wait(favourite) * CLEAR_LEAD * TWO_TO_32)) as f32;
+        let too_slow = (1.0 / (self.wait(favourite) * close * TWO_TO_32)) as f32;
         let mut candidates = Vec::new();
         dispatch!(simd => {
             for (vector, weights) in softmax.weights().iter().enumerate() {

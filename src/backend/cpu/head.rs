@@ -6,14 +6,10 @@ use super::memory::Memory;
 use super::tile::{COLUMNS, PANELS};
 use super::weights::Weights;
 use crate::Result;
-use crate::backend::Pass;
+use crate::backend::{COMMON_TOKENS, Pass};
 use crate::simd::math::maximum;
 use crate::simd::{LANES, Lanes, dispatch};
 use crate::team::Team;
-
-/// A draft considers this many ids, and those near its context's. Byte-pair encoding numbers
-/// tokens from common to rare.
-const DRAFT_VOCABULARY: usize = 16_384;
 
 /// A third of a draft's error comes from its head, so its best tiles are computed again at full
 /// precision: this many at most, of those this close to the best logit.
@@ -34,11 +30,13 @@ pub fn logits<'m>(
     let vectors = full.matrix.outputs / LANES;
     let logits: &mut [Lanes] = memory.scratch(input.len() * vectors)?;
     let mut tiles: Vec<_> = (0..full.matrix.tiles()).collect();
-    if let Pass::Draft { context } = pass {
-        let mut in_context = vec![false; tiles.len()];
-        context.iter().for_each(|&token| in_context[token as usize / COLUMNS] = true);
-        tiles.retain(|&tile| tile < DRAFT_VOCABULARY / COLUMNS || in_context[tile]);
-        logits.as_flattened_mut().fill(f32::NEG_INFINITY);
+    if let Pass::Draft { rare_tokens } = pass {
+        if let Some(rare_tokens) = rare_tokens {
+            let mut wanted = vec![false; tiles.len()];
+            rare_tokens.iter().for_each(|&token| wanted[token as usize / COLUMNS] = true);
+            tiles.retain(|&tile| tile < COMMON_TOKENS as usize / COLUMNS || wanted[tile]);
+            logits.as_flattened_mut().fill(f32::NEG_INFINITY);
+        }
         Product { matrix: &table.weight.draft, ..full }.write(&tiles, logits, team);
         tiles = logits
             .chunks(vectors)

@@ -81,17 +81,9 @@ impl Product<'_> {
                 let panels = rest.map(|panel| &panel[..lines]);
                 rest = rest.map(|panel| &panel[lines..]);
                 for (index, sums) in sums.chunks_mut(height).enumerate() {
-                    // Several tiles share out the fetching of the next block, so that memory is
-                    // busy for as long as they are.
-                    let distance = match tiles {
-                        1 => BYTES_IN_FLIGHT / dispatch!(simd => tile::panels_per_pass(simd, height)),
-                        _ => lines * LINE_BYTES * (tiles + index) / tiles,
-                    };
-                    let ahead = Ahead {
-                        address: panels[0].as_ptr().cast::<u8>().wrapping_add(distance),
-                        stride: self.matrix.stream_lines() * LINE_BYTES,
-                        step: LINE_BYTES.div_ceil(tiles),
-                    };
+                    let (distance, step) = fetch_plan(lines * LINE_BYTES, height, index, tiles);
+                    let address = panels[0].as_ptr().cast::<u8>().wrapping_add(distance);
+                    let ahead = Ahead { address, stride: self.matrix.stream_lines() * LINE_BYTES, step };
                     let pairs = |row| {
                         &self.input.pairs(first_row + index * height + row)[inputs.start / 2..inputs.end / 2]
                     };
@@ -137,6 +129,19 @@ impl Product<'_> {
                 .to_array();
             }
         }
+    }
+}
+
+/// From where in each stream the `index`th of `tiles` asks for weights, counted from the start of
+/// a block of `bytes`, and how fast it advances.
+fn fetch_plan(bytes: usize, height: usize, index: usize, tiles: usize) -> (usize, usize) {
+    let lead = BYTES_IN_FLIGHT / dispatch!(simd => tile::panels_per_pass(simd, height));
+    match (tiles, index) {
+        // Memory is the limit, and sets the first tile's pace; a second tops up what is in flight.
+        (1 | 2, 0) if tiles == 1 || height < ROWS => (lead, LINE_BYTES),
+        (2, _) if height < ROWS => (bytes + lead, LINE_BYTES / 4),
+        // The tiles share out the next block, so that memory is busy for as long as they are.
+        _ => (bytes * (tiles + index) / tiles, LINE_BYTES.div_ceil(tiles)),
     }
 }
 
