@@ -14,11 +14,14 @@
 //! library never prints.
 
 mod backend;
+pub mod batch;
 mod checkpoint;
 mod engine;
 mod error;
+pub mod explain;
 pub mod records;
 mod sampling;
+pub mod scoring;
 mod simd;
 mod team;
 mod text;

@@ -1,8 +1,12 @@
 //! The command line: flags in, library calls, text out.
 
+mod batch;
 mod bench;
+mod explain;
+mod explain_tables;
 mod generate;
 mod prompt;
+mod score;
 mod status;
 mod table;
 
@@ -35,6 +39,23 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a file of prompts, in order, resuming where an earlier run stopped
+    #[command(
+        allow_negative_numbers = true,
+        after_help = "Example:\n  generate batch prompts.csv --output results.jsonl --temperature 0.7 --seed 1"
+    )]
+    Batch(batch::Args),
+    /// Trace how one token is picked, from logits to the draw
+    #[command(
+        allow_negative_numbers = true,
+        after_help = "Example:\n  generate explain --logits \"sunny=3.5,rainy=2,cold=1.8\" --temperature 0.7 --top-p 0.9"
+    )]
+    Explain(explain::Args),
+    /// Give the log-probability, surprisal and perplexity of texts, words or tokens
+    #[command(
+        after_help = "Example:\n  generate score sentences.csv --by word --bos --format csv > surprisal.csv"
+    )]
+    Score(score::Args),
     /// Measure tokens a second on this machine
     Bench(bench::Args),
     /// Print a script that completes this command's flags in a shell
@@ -63,6 +84,9 @@ impl Cli {
         ctrlc::set_handler(|| std::process::exit(130))?;
         match self.command {
             None => self.generate.run(status),
+            Some(Command::Batch(args)) => args.run(status),
+            Some(Command::Explain(args)) => args.run(status),
+            Some(Command::Score(args)) => args.run(status),
             Some(Command::Bench(args)) => args.run(status),
             Some(Command::Completions { shell }) => {
                 let mut script = Vec::new();

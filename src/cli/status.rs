@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use next_token::records::{Input, InputOptions};
 use next_token::{DownloadProgress, LoadOptions, Model};
 
 /// A bar for a file smaller than this would only flicker.
@@ -31,6 +33,15 @@ impl Status {
     pub fn bar(self, length: u64, template: &str) -> Result<ProgressBar> {
         let bar = if self.quiet { ProgressBar::hidden() } else { ProgressBar::new(length) };
         Ok(bar.with_style(ProgressStyle::with_template(template)?).with_finish(ProgressFinish::AndClear))
+    }
+
+    /// Opens a file of prompts, saying what was taken for a table's header if that was a choice.
+    pub fn open(self, path: &Path, options: &InputOptions) -> Result<Input> {
+        let input = Input::open(path, options)?;
+        if let Some((line, column)) = input.header().filter(|&header| header != (1, "prompt")) {
+            self.note(format_args!("reading the column {column:?}, under the header on line {line}"));
+        }
+        Ok(input)
     }
 
     /// Loads a model, showing any download.

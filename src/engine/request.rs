@@ -5,8 +5,7 @@ use std::sync::Arc;
 use llguidance::toktrie::SimpleVob;
 
 use super::ModelInfo;
-use crate::sampling::{Bans, Constraint, Sampler, Settings, TokenHealing};
-use crate::simd::Lanes;
+use crate::sampling::{Bans, Constraint, Sampler, Settings, TokenHealing, WordStarts};
 use crate::text::Stops;
 use crate::{Error, Result};
 
@@ -27,7 +26,7 @@ pub enum Prompt<'a> {
 pub(super) struct PromptScoring {
     /// The first of them: at least 1, since nothing predicts the first token.
     pub from: usize,
-    pub word_starts: Option<Arc<[Lanes]>>,
+    pub word_starts: Option<Arc<WordStarts>>,
 }
 
 /// A checked request, which any number of samples can share.
@@ -76,6 +75,21 @@ impl Request {
             scoring: None,
             traced: false,
         })
+    }
+
+    /// Only scores `ids`, from the one at `from` on. The last is predicted but never read, so it
+    /// may lie beyond the window.
+    pub(crate) fn scoring(
+        info: &Arc<ModelInfo>,
+        ids: Vec<u32>,
+        from: usize,
+        word_starts: Option<Arc<WordStarts>>,
+    ) -> Result<Self> {
+        info.check_prompt(&ids, info.config().n_positions + 1)?;
+        let idle =
+            Self::new(info, Prompt::Ids(&[0]), &Settings { max_new_tokens: 0, ..Settings::default() })?;
+        let scoring = Some(PromptScoring { from: from.max(1), word_starts });
+        Ok(if ids.is_empty() { Self { scoring, ..idle } } else { Self { prompt: ids, scoring, ..idle } })
     }
 
     /// Also scores the prompt's tokens after the first, in an [`Event::Scored`](super::Event::Scored).

@@ -15,6 +15,7 @@ mod softmax;
 mod tests;
 mod trace;
 mod validation;
+mod word_starts;
 
 pub(crate) use constraint::{Constraint, ConstraintCompiler};
 pub use noise::{derive_seed, fresh_seed};
@@ -23,6 +24,7 @@ pub(crate) use score::Scorer;
 pub use score::{Alternative, TokenScore};
 pub use settings::{Draft, Settings, TokenHealing};
 pub use trace::{Trace, TracedToken};
+pub(crate) use word_starts::WordStarts;
 
 use crate::Result;
 use filters::{Filter, Pool};

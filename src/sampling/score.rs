@@ -2,9 +2,9 @@
 
 use serde::Serialize;
 
+use super::WordStarts;
 use super::softmax::Softmax;
 use crate::Result;
-use crate::simd::Lanes;
 
 /// A token and its log-probability.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -26,15 +26,14 @@ pub struct TokenScore {
     pub entropy: f32,
     /// The most likely tokens, as many as were asked for.
     pub top: Vec<Alternative>,
-    /// The log-probability that a new word began here, if words are being scored.
+    /// The log-probability that a word began here in the way that this token would begin one, if words are being scored.
     pub(crate) word_start: f32,
 }
 
 #[derive(Clone, Copy)]
 pub struct Scorer<'a> {
     pub top: usize,
-    /// 1 for each token that begins a word, and 0 for the others.
-    pub word_starts: Option<&'a [Lanes]>,
+    pub word_starts: Option<&'a WordStarts>,
 }
 
 impl Scorer<'_> {
@@ -49,7 +48,7 @@ impl Scorer<'_> {
                 top: softmax.top(self.top, softmax.log_total()),
                 word_start: self
                     .word_starts
-                    .map_or(0.0, |starts| softmax.mean_of(starts).max(1e-38).ln() as f32),
+                    .map_or(0.0, |starts| softmax.mean_of(starts.like(token)).max(1e-38).ln() as f32),
             })
         })
     }

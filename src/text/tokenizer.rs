@@ -67,10 +67,17 @@ impl Tokenizer {
         Ok(ids)
     }
 
-    /// The ids of `text`, each with the byte offset at which it ends.
-    pub(crate) fn encode_with_ends(&self, text: &str) -> Result<Vec<(u32, usize)>> {
+    /// The ids of `text`, each with its piece of it. The pieces join back to `text`.
+    pub(crate) fn encode_with_pieces(&self, text: &str) -> Result<Vec<(u32, String)>> {
         let encoding = self.inner.encode(text, false).map_err(cannot_encode)?;
-        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end)).collect())
+        let (mut tokens, mut start) = (Vec::new(), 0);
+        for (&id, &(_, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
+            let is_last = tokens.len() + 1 == encoding.len();
+            let end = if is_last { text.len() } else { text.ceil_char_boundary(end.max(start)) };
+            tokens.push((id, text[start..end].to_owned()));
+            start = end;
+        }
+        Ok(tokens)
     }
 
     /// The text of `ids`. Bytes that are not UTF-8 become U+FFFD.
