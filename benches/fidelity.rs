@@ -2,7 +2,7 @@
 //!
 //!     cargo bench --bench fidelity -- TEXT_FILE [MODEL] [WINDOWS]
 
-#[path = "../tests/common/distance.rs"]
+#[path = "../tests/suite/distance.rs"]
 mod distance;
 
 use anyhow::Context;

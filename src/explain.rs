@@ -85,6 +85,16 @@ pub struct Rest {
     pub renormalised: f64,
 }
 
+impl Rest {
+    pub(crate) fn add(&mut self, row: &Row) {
+        self.tokens += 1;
+        self.kept += usize::from(row.removed_by.is_none());
+        self.exponential += row.exponential;
+        self.probability += row.probability;
+        self.renormalised += row.renormalised;
+    }
+}
+
 impl Trace {
     /// Lays the step out with a row for each of the `top` tokens. `name` gives a token's text.
     pub fn explain(&self, top: usize, name: impl Fn(u32) -> String) -> Explanation {
@@ -103,28 +113,25 @@ impl Trace {
             let renormalised = if stays { probability / kept_mass } else { 0.0 };
             (sum, cumulative) = (sum + exponential, cumulative + probability);
             kept.extend(stays.then(|| Kept { token: name(id), id, probability: renormalised }));
+            let draw = (stays && temperature > 0.0).then(|| renormalised.ln() + self.noise(id));
+            let row = Row {
+                rank,
+                token: String::new(),
+                id,
+                logit,
+                penalised,
+                scaled,
+                exponential,
+                probability,
+                cumulative,
+                removed_by,
+                renormalised,
+                draw,
+            };
             if rank <= top || id == self.picked {
-                let draw = (stays && temperature > 0.0).then(|| renormalised.ln() + self.noise(id));
-                rows.push(Row {
-                    rank,
-                    token: name(id),
-                    id,
-                    logit,
-                    penalised,
-                    scaled,
-                    exponential,
-                    probability,
-                    cumulative,
-                    removed_by,
-                    renormalised,
-                    draw,
-                });
+                rows.push(Row { token: name(id), ..row });
             } else {
-                rest.tokens += 1;
-                rest.kept += usize::from(stays);
-                rest.exponential += exponential;
-                rest.probability += probability;
-                rest.renormalised += renormalised;
+                rest.add(&row);
             }
         }
         let picked = kept.iter().find(|token| token.id == self.picked).cloned().unwrap_or_default();

@@ -22,6 +22,8 @@ pub mod explain;
 pub mod records;
 mod sampling;
 pub mod scoring;
+#[cfg(feature = "server")]
+pub mod server;
 mod simd;
 mod team;
 mod text;

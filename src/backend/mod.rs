@@ -4,6 +4,8 @@
 
 pub mod candle;
 pub mod cpu;
+#[cfg(test)]
+mod tests;
 
 use crate::Result;
 use crate::team::Team;

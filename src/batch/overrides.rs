@@ -1,16 +1,12 @@
 //! The decoding settings that one record carries.
 
-use std::sync::LazyLock;
-
 use serde_json::{Map, Value};
 
 use crate::records::canonical;
 use crate::{Result, Settings};
 
-static DEFAULTS: LazyLock<Map<String, Value>> = LazyLock::new(|| Settings::default().to_json());
-
 pub fn is_setting(name: &str) -> bool {
-    DEFAULTS.contains_key(&canonical(name))
+    Settings::defaults().contains_key(&canonical(name))
 }
 
 /// Takes the settings out of `fields`, and returns `base` with them and the record's own seed.
@@ -38,7 +34,7 @@ pub fn take(
 
 /// A cell has no type, so it takes the setting's. An empty one sets nothing.
 fn typed(name: &str, cell: String) -> Value {
-    let (default, word) = (&DEFAULTS[name], cell.trim().to_lowercase());
+    let (default, word) = (&Settings::defaults()[name], cell.trim().to_lowercase());
     let parsed = match name {
         _ if cell.is_empty() => Some(Value::Null),
         "regex" | "stop" | "ban" | "choice" | "dry_sequence_breakers" => {

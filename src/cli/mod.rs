@@ -7,6 +7,8 @@ mod explain_tables;
 mod generate;
 mod prompt;
 mod score;
+#[cfg(feature = "server")]
+mod serve;
 mod status;
 mod table;
 
@@ -56,6 +58,9 @@ enum Command {
         after_help = "Example:\n  generate score sentences.csv --by word --bos --format csv > surprisal.csv"
     )]
     Score(score::Args),
+    /// Serve the OpenAI completions API, and a playground at /
+    #[cfg(feature = "server")]
+    Serve(serve::Args),
     /// Measure tokens a second on this machine
     Bench(bench::Args),
     /// Print a script that completes this command's flags in a shell
@@ -87,6 +92,8 @@ impl Cli {
             Some(Command::Batch(args)) => args.run(status),
             Some(Command::Explain(args)) => args.run(status),
             Some(Command::Score(args)) => args.run(status),
+            #[cfg(feature = "server")]
+            Some(Command::Serve(args)) => args.run(status),
             Some(Command::Bench(args)) => args.run(status),
             Some(Command::Completions { shell }) => {
                 let mut script = Vec::new();

@@ -19,6 +19,8 @@ use crate::{Error, Result};
 pub struct ModelInfo {
     /// The name or folder that it was loaded by.
     pub name: String,
+    /// The hub revision that was asked for.
+    pub revision: String,
     /// Its files and shape.
     pub checkpoint: Checkpoint,
     /// Its tokenizer.
@@ -93,6 +95,7 @@ impl Model {
         let (name, weight_bytes) = (options.source.model.clone(), backend.weight_bytes());
         let info = ModelInfo {
             name,
+            revision: options.source.revision.clone(),
             checkpoint,
             tokenizer,
             precision,

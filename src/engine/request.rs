@@ -107,6 +107,16 @@ impl Request {
         &self.prompt
     }
 
+    /// The text at the prompt's end that token healing backed up over.
+    pub fn healed(&self) -> &str {
+        &self.healed
+    }
+
+    /// The model that it was checked against.
+    pub fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
     /// The request's settings.
     pub fn settings(&self) -> &Settings {
         &self.sampler.settings

@@ -50,7 +50,10 @@ impl Layout {
             above.map(|other| other.named().count()).max().unwrap_or(0)
         };
         let best = |fits: &dyn Fn(&Self) -> bool| {
-            rows.iter().rev().filter(|row| fits(row)).max_by_key(|row| row.columns.len())
+            rows.iter()
+                .rev()
+                .filter(|row| fits(row))
+                .max_by_key(|row| (row.columns.len(), row.named().count() > 1))
         };
         let with_name = |name: &String| {
             let column = |row: &Self| row.named().find(|column| canonical(column) == *name).cloned();

@@ -94,6 +94,10 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 /// llguidance follows its message with the grammar that we wrote, which the user never saw.
 fn summary(cause: &impl std::fmt::Display) -> String {
     let text = cause.to_string();
+    let text = text
+        .strip_prefix("at ")
+        .and_then(|rest| rest.split_once("): "))
+        .map_or(text.as_str(), |(_, rest)| rest);
     let lines = text.lines().take_while(|line| !line.contains(" | ") && !line.starts_with("<state>"));
     lines.map(str::trim).collect::<Vec<_>>().join(" ")
 }

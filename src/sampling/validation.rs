@@ -1,6 +1,7 @@
 //! Checks the settings that can be checked without a model, and applies overrides to them.
 
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -104,6 +105,12 @@ impl Settings {
         }
     }
 
+    /// Every setting's name and default value.
+    pub(crate) fn defaults() -> &'static Map<String, Value> {
+        static DEFAULTS: LazyLock<Map<String, Value>> = LazyLock::new(|| Settings::default().to_json());
+        &DEFAULTS
+    }
+
     /// These settings with some replaced by name. A null changes nothing, and a single value
     /// counts as a list of one.
     pub fn overridden(&self, overrides: &Map<String, Value>) -> Result<Self> {
@@ -115,9 +122,17 @@ impl Settings {
             let wants_list = fields.get(name).is_some_and(Value::is_array) && !value.is_array();
             let value = if wants_list { Value::Array(vec![value.clone()]) } else { value.clone() };
             let alone = Value::from_iter([(name.as_str(), value.clone())]);
-            Self::deserialize(alone).map_err(|cause| Error::Input(format!("{name}: {cause}")))?;
+            Self::deserialize(alone).map_err(|cause| invalid(name, cause))?;
             fields.insert(name.clone(), value);
         }
         Self::deserialize(Value::Object(fields)).map_err(|cause| Error::Input(cause.to_string()))
+    }
+}
+
+/// The error for a value of the wrong type, or for a name that is no setting.
+fn invalid(name: &str, cause: serde_json::Error) -> Error {
+    match Settings::defaults().get_key_value(name) {
+        Some((name, _)) => Error::setting(name, format!("is not valid: {cause}")),
+        None => Error::Input(format!("{name} is not a setting")),
     }
 }
