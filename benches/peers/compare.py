@@ -10,15 +10,14 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-import torch
-
 import report
+import torch
 from engines import CTranslate2, Engine, LlamaCpp, OpenVino, Ours, Setup, Transformers, our_server
 from workloads import Workloads
 
@@ -56,12 +55,23 @@ def contenders(setup: Setup, many: bool) -> dict[str, list[Callable[[], Engine]]
 
 
 def build() -> dict[str, str]:
-    command = "cargo build --release --bins --bench worker --bench limits --message-format json".split()
+    command = [
+        "cargo",
+        "build",
+        "--release",
+        "--bins",
+        "--bench",
+        "worker",
+        "--bench",
+        "limits",
+        "--message-format",
+        "json",
+    ]
     messages = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
     return {message["target"]["name"]: message["executable"] for message in messages if message.get("executable")}
 
 
-def in_turn(runs: list[tuple[str, Callable[[int], float]]], rounds: int, warm_up: bool = True) -> dict[str, float]:
+def in_turn(runs: Sequence[tuple[str, Callable[[int], float]]], rounds: int, warm_up: bool = True) -> dict[str, float]:
     """Every round goes through all engines, so that a change in the machine's speed hits all."""
     rates = defaultdict(list)
     for number in range(1 - warm_up, rounds + 1):
@@ -126,7 +136,9 @@ def main() -> None:
             runs = [(name, partial(workloads.score, scorer, SCORING[workload])) for name, scorer in scorers]
             results.rates[workload] = in_turn(runs, min(options.rounds, 3))
         if "command" in options.workloads:
-            rounds = [[workloads.command(ours, number) for ours in (True, False)] for number in range(options.rounds + 1)]
+            rounds = [
+                [workloads.command(ours, number) for ours in (True, False)] for number in range(options.rounds + 1)
+            ]
             for figure in rounds[0][0]:
                 results.command[figure] = list(np.median([[run[figure] for run in pair] for pair in rounds[1:]], 0))
 

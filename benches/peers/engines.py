@@ -14,7 +14,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ctranslate2
 import numpy as np
@@ -23,7 +23,7 @@ import openvino_genai
 import torch
 import transformers
 
-Logits = np.ndarray[Any, np.dtype[np.float32]]
+Logits: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 BATCH = 32
 
 

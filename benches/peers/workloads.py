@@ -90,7 +90,7 @@ class Workloads:
         if ours:
             command = self.ours(*common, "--temperature", "0.7", "--min-new-tokens", "128", "--no-echo")
         else:
-            command = [self.setup.work / "llama/bin/llama-completion", *llama_options(self.setup, "f16"), *common]
+            command = [f"{self.setup.work}/llama/bin/llama-completion", *llama_options(self.setup, "f16"), *common]
             command += ["--temp", "0.7", "--no-display-prompt", "--no-warmup", "--no-conversation", "--fit", "off"]
         # A child of this large process would inherit its peak, so a small one stands between.
         with tempfile.NamedTemporaryFile("r") as peak:

@@ -121,7 +121,7 @@ impl Batch {
                 })
             }
             Destination::File { path, overwrite } => {
-                let state = State::new(self, engine.info(), start.seed)?;
+                let state = State::new(self, engine.info(), start.seed, format)?;
                 let (mut file, start) = OutputFile::open(path, &self.input, state, &encoder, overwrite)?;
                 let end = self.generate(engine, start, report, |record| {
                     file.append(&encoder.encode(record).map_err(Error::io(path))?)
@@ -152,6 +152,10 @@ impl Batch {
                     request.map_err(|error| Error::Input(format!("line {}: {error}", record.line)))
                 },
             );
+            if request.is_err() {
+                // It may be huge, and may wait long for its turn.
+                record.prompt = Err(String::new());
+            }
             let (seed, place) = own_seed.map_or((seed, index), |seed| (seed, 0));
             let first_sample = if index == first_index { first_sample } else { 0 };
             Ok(Job { tag: (index, record), request, seed, index: place, first_sample })

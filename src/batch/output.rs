@@ -50,8 +50,9 @@ impl OutputFile {
         }
         let metadata = file.metadata().map_err(Error::io(path))?;
         let saved = State::read(&state_path)?.filter(|_| existed);
-        let scanned =
-            saved.as_ref().map(|saved| scan(&file, encoder.format(), Progress::new(saved.seed, saved.shard)));
+        let scanned = saved
+            .as_ref()
+            .map(|saved| scan(&file, saved.output_format, Progress::new(saved.seed, saved.shard)));
         let mut output =
             Self { path: path.into(), length: 0, file: file.try_clone().map_err(Error::io(path))? };
 

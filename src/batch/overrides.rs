@@ -40,7 +40,8 @@ fn typed(name: &str, cell: String) -> Value {
         "regex" | "stop" | "ban" | "choice" | "dry_sequence_breakers" => {
             serde_json::from_str::<Vec<String>>(&cell).ok().filter(|_| default.is_array()).map(Value::from)
         }
-        _ if word.is_empty() => Some(Value::Null),
+        // R writes NA in a gap.
+        _ if word.is_empty() || word == "na" => Some(Value::Null),
         _ if default.is_string() => Some(word.into()),
         // Many spreadsheets write a decimal comma. No such setting reaches a thousand.
         _ if default.is_f64() => {

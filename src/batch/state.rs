@@ -5,17 +5,24 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Batch, Shard};
-use crate::records::InputOptions;
+use crate::records::{InputOptions, OutputFormat};
 use crate::{Error, ModelInfo, Result, Settings};
 
 /// Raise this with any change that an older release would misread, and migrate the older ones.
 const FORMAT_VERSION: u64 = 1;
 
 /// The files besides the weights that decide what a model writes.
-const MODEL_FILES: [&str; 4] = ["config.json", "tokenizer.json", "vocab.json", "merges.txt"];
+const MODEL_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+];
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct State {
@@ -23,6 +30,7 @@ pub struct State {
     /// The seed in use, given or picked.
     pub seed: u64,
     pub shard: Shard,
+    pub output_format: OutputFormat,
     input_hash: String,
     input_options: InputOptions,
     model: String,
@@ -32,15 +40,18 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(batch: &Batch, info: &ModelInfo, seed: u64) -> Result<Self> {
-        let side_files = MODEL_FILES.map(|name| info.checkpoint.folder.join(name));
-        // The hub's cache may gain vocab.json and merges.txt later, unread beside tokenizer.json.
-        let used = if side_files[1].exists() { &side_files[..2] } else { &side_files[..] };
-        let model_files = [used, &info.checkpoint.weight_files()?].concat();
+    pub fn new(batch: &Batch, info: &ModelInfo, seed: u64, output_format: OutputFormat) -> Result<Self> {
+        let folder = &info.checkpoint.folder;
+        // The hub's cache may gain these two later, unread beside tokenizer.json.
+        let vocabulary =
+            ["vocab.json", "merges.txt"].into_iter().filter(|_| !folder.join("tokenizer.json").exists());
+        let mut model_files = info.checkpoint.weight_files()?;
+        model_files.extend(MODEL_FILES.into_iter().chain(vocabulary).map(|name| folder.join(name)));
         Ok(Self {
             format_version: FORMAT_VERSION,
             seed,
             shard: batch.shard,
+            output_format,
             input_hash: hash(&[batch.input.path().into()])?,
             input_options: batch.input.options.clone(),
             model: info.name.clone(),
@@ -98,6 +109,7 @@ impl State {
                 format!("the model ({}) differs from the one used before ({})", self.model, saved.model)
             }),
             changed("precision", saved.precision.into(), self.precision.into()),
+            changed("format", json!(saved.output_format), json!(self.output_format)),
             changed("shard", shard(saved), shard(self)),
             self.settings.seed.and_then(|seed| changed("seed", saved.seed.into(), seed.into())),
         ];

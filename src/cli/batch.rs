@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::io::{Write, stdout};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use next_token::batch::{Batch, Destination, Progress, Shard};
 use next_token::records::{InputOptions, OutputFormat};
 use next_token::{Limits, LoadOptions, Settings};
+
+use same_file::Handle;
 
 use super::Status;
 
@@ -44,7 +46,10 @@ impl Args {
         let batch = Batch::new(status.open(&self.file, &self.input)?, self.settings, self.shard)?;
         let mut model = status.load(self.model)?;
 
-        let path = self.output.as_deref().filter(|path| path.as_os_str() != "-");
+        let is_stdout = |path: &Path| {
+            path == "-" || path.is_file() && Handle::from_path(path).ok() == Handle::stdout().ok()
+        };
+        let path = self.output.as_deref().filter(|path| !is_stdout(path));
         let format = self.format.or(path.map(OutputFormat::of)).unwrap_or_default();
         let mut stream: Box<dyn Write>;
         let destination = match path {

@@ -36,7 +36,7 @@ fn search(model: &mut Model, request: Arc<Request>) -> Result<Vec<Completion>> {
     let mut root = Sequence::new(cache_of(0, 0), request.clone(), 0);
     root.completion.seed = None;
     if settings.max_new_tokens == 0 {
-        return Ok(vec![root.completion]);
+        return Ok(vec![Completion { score: Some(0.0), ..root.completion }; settings.num_samples]);
     }
     let mut beams = vec![Beam { sequence: root, logprob: 0.0 }];
     let mut finished: Vec<Completion> = Vec::new();

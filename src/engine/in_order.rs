@@ -65,13 +65,15 @@ pub struct InOrder<'m, T, J> {
     engine: Engine<'m>,
     jobs: Option<J>,
     started: Option<Started<T>>,
+    /// A search, which waits for the samples before it so as not to hold up their results.
+    search: Option<Job<T>>,
     slots: VecDeque<Slot<T>>,
 }
 
 impl<'m> Engine<'m> {
     /// Runs `jobs` on an engine that has nothing else to do.
     pub fn in_order<T, J: Iterator<Item = Result<Job<T>>>>(self, jobs: J) -> InOrder<'m, T, J> {
-        InOrder { engine: self, jobs: Some(jobs), started: None, slots: VecDeque::new() }
+        InOrder { engine: self, jobs: Some(jobs), started: None, search: None, slots: VecDeque::new() }
     }
 }
 
@@ -112,8 +114,15 @@ impl<T, J: Iterator<Item = Result<Job<T>>>> InOrder<'_, T, J> {
                     ticket,
                     events: VecDeque::new(),
                 });
-            } else if let Some(job) = self.jobs.as_mut().and_then(Iterator::next) {
-                self.start(job?);
+            } else if let Some(job) = self.search.take().map(Ok).or_else(|| self.jobs.as_mut()?.next()) {
+                let job = job?;
+                if !self.slots.is_empty()
+                    && job.request.as_ref().is_ok_and(|request| request.settings().num_beams > 1)
+                {
+                    self.search = Some(job);
+                    break;
+                }
+                self.start(job);
             } else {
                 self.jobs = None;
                 break;
@@ -150,7 +159,7 @@ impl<T, J: Iterator<Item = Result<Job<T>>>> Iterator for InOrder<'_, T, J> {
     fn next(&mut self) -> Option<Self::Item> {
         let update = self.next_update();
         if update.is_err() {
-            (self.jobs, self.started) = (None, None);
+            (self.jobs, self.started, self.search) = (None, None, None);
             self.slots.clear();
         }
         update.transpose()

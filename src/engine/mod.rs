@@ -11,6 +11,7 @@ mod output;
 mod request;
 mod schedule;
 mod sequence;
+mod settle;
 mod speculation;
 
 use std::collections::VecDeque;
@@ -26,7 +27,6 @@ pub use schedule::Limits;
 
 use crate::Result;
 use crate::backend::Pass;
-use crate::sampling::{Scorer, TokenScore};
 use sequence::Sequence;
 
 /// Names a submitted sequence. Tickets count up from 0.
@@ -93,32 +93,13 @@ impl<'m> Engine<'m> {
         let ends = self.schedule();
 
         let Model { backend, team, .. } = self.model;
-        let feeds: Vec<_> =
-            self.running.iter().zip(&ends).map(|(sequence, &end)| sequence.feed(end)).collect();
-        let counts: Vec<_> = feeds.iter().map(|feed| feed.logits).collect();
-        let feeds: Vec<_> = feeds.into_iter().filter(|feed| !feed.tokens.is_empty()).collect();
+        let feeds = self.running.iter().zip(&ends).map(|(sequence, &end)| sequence.feed(end));
+        let feeds: Vec<_> = feeds.filter(|feed| !feed.tokens.is_empty()).collect();
         let logits = if feeds.is_empty() { Vec::new() } else { backend.step(&feeds, Pass::Full, team)? };
 
-        // Rows inside a prompt are scored; the others pick tokens.
-        let (mut rest, mut scoring, mut picking) = (logits.as_slice(), Vec::new(), Vec::new());
-        for ((sequence, &end), count) in self.running.iter().zip(&ends).zip(counts) {
-            let (rows, later) = rest.split_at(count);
-            let scored = end.min(sequence.settled() - 1).saturating_sub(end - count);
-            scoring
-                .extend(rows[..scored].iter().zip(end - count..).map(|(row, index)| (sequence, *row, index)));
-            picking.push((scored, &rows[scored..]));
-            rest = later;
-        }
-        let mut scores = team.map(scoring, |(sequence, row, index)| score(sequence, row, index)).into_iter();
-        let work = self.running.iter_mut().zip(ends).zip(picking).map(|((sequence, end), (scored, rows))| {
-            (sequence, end, scores.by_ref().take(scored).collect::<Vec<_>>(), rows)
-        });
-        let events = team.map(work, |(sequence, end, scores, rows)| {
-            let ticket = sequence.cache;
-            settle(sequence, end, scores, rows).into_iter().map(move |event| (ticket, event))
-        });
+        let events = settle::pick_and_append(&mut self.running, &ends, &logits, team);
         self.retired.extend(self.running.extract_if(.., |sequence| sequence.finished));
-        Ok(events.into_iter().flatten().collect())
+        Ok(events)
     }
 }
 
@@ -129,39 +110,4 @@ impl Drop for Engine<'_> {
             .chain(&self.retired)
             .for_each(|sequence| self.model.backend.release(sequence.cache));
     }
-}
-
-/// Scores the prompt token that follows row `index`.
-fn score(sequence: &Sequence, logits: &[f32], index: usize) -> Result<TokenScore> {
-    let request = &sequence.request;
-    let word_starts = request.scoring.as_ref().and_then(|scoring| scoring.word_starts.as_deref());
-    Scorer { top: request.settings().logprobs.unwrap_or(0), word_starts }
-        .score(logits, sequence.tokens[index + 1])
-}
-
-/// Takes in a step's results for one sequence, which was fed up to `end`.
-fn settle(
-    sequence: &mut Sequence,
-    end: usize,
-    scores: Vec<Result<TokenScore>>,
-    rows: &[&[f32]],
-) -> Vec<Event> {
-    let mut events = Vec::new();
-    let outcome = scores.into_iter().collect::<Result<Vec<_>>>().and_then(|scores| {
-        sequence.prompt_scores.extend(scores);
-        sequence.cached = end;
-        if rows.is_empty() && !sequence.wanted_rows().is_empty() {
-            return Ok(());
-        }
-        if sequence.request.scoring.is_some() && sequence.generated() == 0 {
-            events.push(Event::Scored(std::mem::take(&mut sequence.prompt_scores)));
-        }
-        sequence.finished = rows.is_empty();
-        sequence.advance(rows, &mut events)
-    });
-    sequence.finished |= outcome.is_err();
-    if sequence.finished {
-        events.push(Event::Done(outcome.map(|()| std::mem::take(&mut sequence.completion))));
-    }
-    events
 }

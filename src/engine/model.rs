@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use candle_core::DType;
 
-use super::options::{LoadOptions, Precision};
+use super::options::{Device, LoadOptions, Precision};
 use crate::backend::candle::CandleBackend;
 use crate::backend::cpu::{Bits, CpuBackend};
 use crate::backend::{Backend, Feed, Pass};
@@ -69,8 +69,9 @@ impl Model {
     /// Loads a model with the given options.
     pub fn load_with(options: &LoadOptions) -> Result<Self> {
         let threads = options.thread_count()?;
-        let device = options.device.open()?;
         let precision = options.precision;
+        let only_the_cpu_can = options.device == Device::Auto && precision == Precision::Eight;
+        let device = if only_the_cpu_can { Device::Cpu } else { options.device }.open()?;
         if !device.is_cpu() && precision == Precision::Eight {
             return Err(Error::setting(
                 "precision",

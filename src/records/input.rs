@@ -216,6 +216,10 @@ impl Input {
                 };
                 let prompt = self.prompt_names.iter().find_map(|name| take(name));
                 id = take("id").filter(|id| !id.is_null() && id != "");
+                if id.as_ref().is_some_and(|id| id.is_f64() && id.as_f64() >= Some(u64::MAX as f64)) {
+                    id = None;
+                    return Err("has an id with too many digits to keep; put it in quotes".into());
+                }
                 match prompt {
                     Some(Value::String(prompt)) => Ok(prompt),
                     Some(_) => Err("has a prompt that is not a string".into()),

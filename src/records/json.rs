@@ -15,7 +15,11 @@ const SAMPLED_RECORDS: usize = 1000;
 /// Whether a file with no telling extension starts as JSON records do, and as no prose does.
 pub fn looks_like_records(start: &[u8]) -> bool {
     let may_be_cut = |error: &serde_json::Error| error.is_eof() && start.len() > 1 << 16;
-    match serde_json::Deserializer::from_slice(start).into_iter::<Value>().next() {
+    let mut values = serde_json::Deserializer::from_slice(start).into_iter::<Value>();
+    let first = values.next();
+    let rest_of_line = start[values.byte_offset()..].split(|&byte| byte == b'\n').next().unwrap_or_default();
+    match first {
+        Some(Ok(_)) if !rest_of_line.trim_ascii().is_empty() => false,
         Some(Ok(Value::Array(items))) => {
             items.first().is_some_and(|item| item.is_object() || item.is_string())
         }
@@ -62,6 +66,10 @@ fn values(mut text: TextReader<'static>, mut closing: Option<u8>) -> impl Iterat
             (next, _) if next == closing => {
                 text.consume(1);
                 closing = None;
+            }
+            // The parser would read a byte past a number, which may be the closing bracket.
+            (Some(b'-' | b'0'..=b'9'), line) => {
+                return skip(&mut text, b"+-.eE0123456789").map(|_| Some((line, Ok(Value::Null))));
             }
             (_, line) => {
                 let value = read_value(&mut text)

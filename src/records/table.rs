@@ -19,6 +19,8 @@ const NO_DELIMITER: u8 = 0;
 #[derive(Clone)]
 pub struct Layout {
     delimiter: u8,
+    /// Whether a space follows each delimiter, as in a table typed by hand.
+    spaced: bool,
     pub header_line: u64,
     columns: Vec<String>,
     pub prompt_column: String,
@@ -42,28 +44,30 @@ impl Layout {
         let delimiters = if format == InputFormat::Tsv { *b"\t,;|" } else { *b",;\t|" };
         let rows: Vec<Self> =
             delimiters.into_iter().flat_map(|delimiter| Self::candidates(start, delimiter)).collect();
-        // A header is as wide as any title above it, and splits best at the true delimiter.
-        let widest_above = |row: &Self| {
-            let above = rows
-                .iter()
-                .filter(|other| other.delimiter == row.delimiter && other.header_line < row.header_line);
-            above.map(|other| other.named().count()).max().unwrap_or(0)
+        // A line splits best at the true delimiter.
+        let widest_on = |line: u64| {
+            rows.iter().rev().filter(|row| row.header_line == line).max_by_key(|row| row.columns.len())
         };
-        let best = |fits: &dyn Fn(&Self) -> bool| {
-            rows.iter()
-                .rev()
-                .filter(|row| fits(row))
-                .max_by_key(|row| (row.columns.len(), row.named().count() > 1))
+        let first =
+            rows.iter().map(|row| row.header_line).min().and_then(widest_on).ok_or("has no header")?;
+        let column = |row: &Self| {
+            names.iter().find_map(|name| row.named().find(|column| canonical(column) == *name).cloned())
         };
-        let with_name = |name: &String| {
-            let column = |row: &Self| row.named().find(|column| canonical(column) == *name).cloned();
-            // `text` is also a common value, which a row like the one above it does not make a header.
-            let stands_out = |row: &Self| name != "text" || widest_above(row) < row.named().count().max(2);
-            best(&|row| column(row).is_some() && stands_out(row)).and_then(|row| Some((row, column(row)?)))
-        };
-        let first_line = rows.iter().map(|row| row.header_line).min();
-        let first = best(&|row| Some(row.header_line) == first_line).ok_or("has no header")?;
-        let (header, prompt_column) = match names.iter().find_map(with_name) {
+        let mut headers: Vec<_> =
+            rows.iter().filter(|row| column(row).is_some() && row.stands_out(&rows)).collect();
+        headers.sort_by_key(|row| (row.header_line, std::cmp::Reverse(row.columns.len())));
+        // The first of them is the header, unless it is a one-word title right above a wider one.
+        let header = headers.first().map(|&top| {
+            let follows = |row: &Self| {
+                rows.iter().all(|other| {
+                    other.delimiter != row.delimiter
+                        || !(top.header_line + 1..row.header_line).contains(&other.header_line)
+                })
+            };
+            let wider = headers.iter().find(|row| follows(row) && row.named().count() > 1 && !row.spaced);
+            *wider.filter(|_| top.named().count() == 1).unwrap_or(&top)
+        });
+        let (header, prompt_column) = match header.and_then(|header| Some((header, column(header)?))) {
             Some(found) => found,
             None => (first, first.only_column(names, may_guess)?),
         };
@@ -80,10 +84,23 @@ impl Layout {
         let mut cells = Cells::new(TextReader::new(start), delimiter);
         let rows = std::iter::from_fn(|| cells.next_row().ok().flatten());
         let layout = |(header_line, cells): CheckedRow| {
-            let columns = cells.ok()?.iter().map(|cell| cell.trim().to_owned()).collect();
-            Some(Self { delimiter, header_line, columns, prompt_column: String::new() })
+            let cells = cells.ok()?;
+            let spaced = !cells[0].starts_with(' ') && cells[1..].iter().all(|cell| cell.starts_with(' '));
+            let columns = cells.iter().map(|cell| cell.trim().to_owned()).collect();
+            Some(Self { delimiter, spaced, header_line, columns, prompt_column: String::new() })
         };
         rows.filter_map(layout).filter(|row| row.named().count() > 0).take(MOST_TITLE_ROWS + 1).collect()
+    }
+
+    /// Whether the `rows` above this one can be titles. `text` and `prompt` are common values
+    /// too, and do not make a header of a row that is like the one before it.
+    fn stands_out(&self, rows: &[Self]) -> bool {
+        let above = || {
+            rows.iter().filter(|row| row.delimiter == self.delimiter && row.header_line < self.header_line)
+        };
+        above().all(|row| row.named().count() < self.named().count().max(2))
+            || above().count() == 1
+                && (self.header_line > 2 || self.named().any(|column| canonical(column) == "id"))
     }
 
     fn named(&self) -> impl Iterator<Item = &String> {
@@ -126,7 +143,16 @@ impl Layout {
                 "has more cells than the header; put quotes around a cell that holds {delimiter:?}"
             ));
         }
+        if !self.columns.iter().take(cells.len()).any(|column| *column == self.prompt_column) {
+            return Err(format!("ends before the column {:?}", self.prompt_column));
+        }
         cells.resize(width, String::new());
+        for cell in cells.iter_mut().skip(1).filter(|cell| self.spaced && cell.starts_with(' ')) {
+            cell.remove(0);
+            if cell.starts_with('"') {
+                return Err("has a space before a quoted cell; remove the space".into());
+            }
+        }
         let mut fields = Map::new();
         for (number, (column, cell)) in (1..).zip(self.columns.iter().zip(cells)) {
             match column.is_empty() {

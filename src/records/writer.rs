@@ -6,7 +6,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 /// How results are written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub enum OutputFormat {
     /// JSON Lines: the exact form
@@ -49,11 +50,6 @@ impl Encoder {
     pub fn new(format: OutputFormat, fields: &[&str], input_fields: &[String]) -> Self {
         let inputs = input_fields.iter().map(|name| format!("input.{name}"));
         Self { format, columns: fields.iter().map(|&name| name.to_owned()).chain(inputs).collect() }
-    }
-
-    /// The format that it writes.
-    pub fn format(&self) -> OutputFormat {
-        self.format
     }
 
     /// What goes before the first record.

@@ -67,20 +67,28 @@ impl Filter {
         }
     }
 
-    pub fn apply(self, pool: &mut Pool) {
+    pub fn apply(self, pool: &mut Pool, softmax: &Softmax) {
         let Pool { candidates, mass } = pool;
+        let (largest, temperature) = (softmax.largest(), softmax.temperature());
+        let gap = |token: &Candidate| largest - token.logit;
+        let weight = |token: &Candidate| token.weight;
+        let mean_gap = |tokens: &[Candidate]| sum(tokens, |token| token.weight * gap(token)) / *mass;
         match self {
-            Self::TopK(k) => keep_best(candidates, k),
-            Self::TopP(p) => keep_until(candidates, p * *mass, Candidate::rank, |token| token.weight),
+            Self::TopK(k) => keep_until(candidates, k as f64, gap, |_| 1.0),
+            Self::TopP(p) => keep_until(candidates, p * *mass, gap, weight),
             Self::MinP(p) => keep_above(candidates, p),
-            Self::Typical(p) => keep_typical(candidates, p, *mass),
+            // A token's surprisal is as far from the entropy as its logit is from the mean logit.
+            Self::Typical(p) => {
+                let typical = mean_gap(candidates) as f32;
+                keep_until(candidates, p * *mass, |token| (gap(token) - typical).abs(), weight);
+            }
             Self::Epsilon(epsilon) => keep_above(candidates, epsilon * *mass),
             Self::Eta(eta) => {
-                let entropy = mass.ln() - mean_log_weight(candidates, *mass);
+                let entropy = mass.ln() + mean_gap(candidates) / temperature;
                 keep_above(candidates, eta.min(eta.sqrt() * (-entropy).exp()) * *mass);
             }
         }
-        *mass = candidates.iter().map(|token| f64::from(token.weight)).sum();
+        *mass = sum(candidates, weight);
     }
 
     /// A logit below which this filter, coming first, keeps nothing.
@@ -97,53 +105,66 @@ impl Filter {
     }
 }
 
-fn keep_best(candidates: &mut Vec<Candidate>, count: usize) {
+/// Keeps the `count` most likely candidates, best first.
+pub fn sort_best(candidates: &mut Vec<Candidate>, count: usize) {
     if count < candidates.len() {
         candidates.select_nth_unstable_by_key(count, Candidate::rank);
         candidates.truncate(count);
     }
-}
-
-/// Keeps the `count` most likely candidates, best first.
-pub fn sort_best(candidates: &mut Vec<Candidate>, count: usize) {
-    keep_best(candidates, count);
     candidates.sort_unstable_by_key(Candidate::rank);
 }
 
-/// Keeps the fewest items, taken in the order of `key`, whose weight reaches `target`. Halving
-/// the undecided range around its median finds them in linear time.
-fn keep_until<T>(items: &mut Vec<T>, target: f64, key: impl Fn(&T) -> u64, weight: impl Fn(&T) -> f32) {
-    let (mut low, mut high, mut missing) = (0, items.len(), target * SLACK);
-    while high - low > 1 {
-        let half = (high - low) / 2;
-        let (first_half, ..) = items[low..high].select_nth_unstable_by_key(half, &key);
-        let mass: f64 = first_half.iter().map(|item| f64::from(weight(item))).sum();
-        if mass >= missing {
-            high = low + half;
-        } else {
-            (low, missing) = (low + half, missing - mass);
+/// Keeps the fewest candidates, nearest first, whose `share` adds up to `target`. A histogram
+/// settles all but those in the bin where the cut falls, and only they are sorted.
+fn keep_until(
+    candidates: &mut Vec<Candidate>,
+    target: f64,
+    distance: impl Fn(&Candidate) -> f32,
+    share: impl Fn(&Candidate) -> f32,
+) {
+    const BINS: usize = 1024;
+    const BINS_PER_LOGIT: f32 = 24.0;
+    let bin = |token: &Candidate| ((distance(token) * BINS_PER_LOGIT) as usize).min(BINS - 1);
+    let mut histogram = [0.0; BINS];
+    candidates.iter().for_each(|token| histogram[bin(token)] += f64::from(share(token)));
+
+    // Whether this much more reaches the target; if not, it is counted.
+    let mut missing = (target * SLACK).max(f64::MIN_POSITIVE);
+    let mut completes = |more: f64| {
+        let is_enough = more >= missing;
+        missing -= if is_enough { 0.0 } else { more };
+        is_enough
+    };
+    let Some(cut) = histogram.into_iter().position(&mut completes) else { return };
+    let mut edge = Vec::new();
+    keep_if(candidates, |token| {
+        if bin(token) == cut {
+            edge.push(*token);
         }
-    }
-    items.truncate(high);
+        bin(token) < cut
+    });
+    edge.sort_unstable_by_key(|token| (distance(token).to_bits(), token.rank()));
+    let last = edge.iter().position(|token| completes(share(token).into()));
+    candidates.extend(&edge[..last.map_or(edge.len(), |last| last + 1)]);
 }
 
 /// Keeps the candidates of at least `weight`, and the best in any case.
 fn keep_above(candidates: &mut Vec<Candidate>, weight: f64) {
-    let best = candidates.iter().map(|token| token.weight).fold(0.0, f32::max);
-    candidates.retain(|token| f64::from(token.weight) >= weight * SLACK || token.weight == best);
+    let best = f32::from_bits(candidates.iter().map(|token| token.weight.to_bits()).max().unwrap_or(0));
+    let least = (weight * SLACK).min(best.into());
+    keep_if(candidates, |token| f64::from(token.weight) >= least);
 }
 
-fn keep_typical(candidates: &mut Vec<Candidate>, p: f64, mass: f64) {
-    let typical = mean_log_weight(candidates, mass) as f32;
-    let oddness = |token: &Candidate| {
-        u64::from((token.weight.ln() - typical).abs().to_bits()) << 32 | u64::from(token.id)
-    };
-    let mut keyed: Vec<_> = candidates.iter().map(|token| (oddness(token), *token)).collect();
-    keep_until(&mut keyed, p * mass, |(key, _)| *key, |(_, token)| token.weight);
-    *candidates = keyed.into_iter().map(|(_, token)| token).collect();
+/// `Vec::retain` without its branch, which a cut through the vocabulary makes unpredictable.
+fn keep_if(candidates: &mut Vec<Candidate>, mut stays: impl FnMut(&Candidate) -> bool) {
+    let mut kept = 0;
+    for index in 0..candidates.len() {
+        candidates[kept] = candidates[index];
+        kept += usize::from(stays(&candidates[kept]));
+    }
+    candidates.truncate(kept);
 }
 
-fn mean_log_weight(candidates: &[Candidate], mass: f64) -> f64 {
-    let weights = candidates.iter().map(|token| token.weight).filter(|&weight| weight > 0.0);
-    weights.map(|weight| f64::from(weight * weight.ln())).sum::<f64>() / mass
+fn sum(candidates: &[Candidate], term: impl Fn(&Candidate) -> f32) -> f64 {
+    candidates.iter().map(|token| f64::from(term(token))).sum()
 }

@@ -96,7 +96,7 @@ fn choose(
     };
     let mut pool = Pool { candidates, mass: softmax.total() };
     for filter in Filter::active(settings) {
-        filter.apply(&mut pool);
+        filter.apply(&mut pool, softmax);
         if let Some(trace) = &mut observer {
             trace.after(filter.name(), &pool.candidates);
         }

@@ -57,6 +57,10 @@ impl Softmax {
         self.largest
     }
 
+    pub fn temperature(&self) -> f64 {
+        self.temperature
+    }
+
     /// The sum of the weights.
     pub fn total(&self) -> f64 {
         self.total

@@ -3,7 +3,7 @@
 use super::filters::Candidate;
 use super::noise::Noise;
 use super::softmax::Softmax;
-use super::{Bans, History, Sampler, Settings, choose};
+use super::{Bans, Constraint, History, Sampler, Settings, choose};
 use crate::{Error, Result};
 
 /// One token's way through the sampler.
@@ -42,6 +42,14 @@ impl Trace {
                 "logit_bias",
                 format!("names token {id}, but there are only {}", logits.len()),
             ));
+        }
+        let ban = (!settings.ban.is_empty()).then_some("ban");
+        if let Some(name) = Constraint::grammar(settings)
+            .map(|(name, _)| name)
+            .or(ban)
+            .or((settings.num_beams > 1).then_some("num_beams"))
+        {
+            return Err(Error::setting(name, "needs a model, not made-up logits"));
         }
         let sampler = Sampler { settings: settings.clone(), bans: Bans::default() };
         sampler.trace(logits, &History { tokens: &[], generated: 0, allowed: None }, seed)

@@ -53,6 +53,13 @@ impl Settings {
                 ));
             }
         }
+        let mut biased = std::collections::HashSet::new();
+        if let Some((id, _)) = self.logit_bias.iter().find(|(id, _)| !biased.insert(id)) {
+            return Err(Error::setting(
+                "logit_bias",
+                format!("names the token {id} twice; give it one bias"),
+            ));
+        }
         self.validate_constraint()?;
         self.validate_beams()
     }

@@ -10,6 +10,8 @@ use crate::{Error, Prompt, Settings, TokenHealing};
 const MOST_SAMPLES: usize = 256;
 const MOST_TOKENS: usize = 4096;
 const MOST_LOGPROBS: usize = 20;
+/// Each prompt gets its own copy of the stop strings, bans and constraint.
+const LARGEST_SETTINGS: usize = 64 << 10;
 
 /// The settings that OpenAI calls something else.
 const RENAMED: [(&str, &str); 2] = [("max_tokens", "max_new_tokens"), ("n", "num_samples")];
@@ -77,6 +79,15 @@ impl Fields {
         let settings = Settings { max_new_tokens: 16, ..Settings::default() };
         if let Some(name) = self.0.keys().find(|&name| !Settings::defaults().contains_key(name)) {
             return Err(ApiError::parameter(name, "is not supported"));
+        }
+        let sizes = || self.0.iter().map(|(name, value)| (value.to_string().len(), name));
+        if let Some((_, largest)) =
+            sizes().max().filter(|_| sizes().map(|(size, _)| size).sum::<usize>() > LARGEST_SETTINGS)
+        {
+            return Err(ApiError::parameter(
+                largest,
+                format!("takes the settings over this server's limit of {} KiB", LARGEST_SETTINGS >> 10),
+            ));
         }
         let settings = settings.overridden(&self.0)?;
         let limits = [

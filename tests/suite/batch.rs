@@ -37,7 +37,7 @@ fn a_record_has_its_own_settings_and_its_other_fields_come_back() {
         .records()
         .remove(0);
     let json = r#"{"id": "q", "prompt": "the", "seed": 5, "temperature": 0.5, "max_new_tokens": 9, "stop": "1", "top_k": null, "topic": "x"}"#;
-    let table = "id;prompt;Seed;Temperature;Max new tokens;stop;top_k;truncate_prompt;topic\nq;the;5;0,5;9.0;1;;TRUE;x";
+    let table = "id;prompt;Seed;Temperature;Max new tokens;stop;top_k;truncate_prompt;topic\nq;the;5;0,5;9.0;1;NA;TRUE;x";
     for (format, content) in [("json", json), ("csv", table)] {
         let record = tiny("batch - --seed 1 --input-format").arg(format).feed(content).records().remove(0);
         assert_eq!([&record["id"], &record["input"]], [&json!("q"), &json!({"topic": "x"})]);
@@ -115,4 +115,18 @@ fn a_table_holds_the_same_results_and_no_formula() {
                 .eq(expected.iter().map(|record| record["token_ids"].clone()))
         );
     }
+}
+
+#[test]
+fn a_result_is_not_held_up_by_later_searches() {
+    use next_token::{Engine, Job, Precision, Prompt, Request};
+    let mut model = load(fixture("checkpoints/plain"), Precision::Sixteen);
+    let (info, taken) = (model.info().clone(), std::cell::Cell::new(0));
+    let jobs = (0..50).map(|index| {
+        taken.set(index + 1);
+        let settings = settings(json!({"num_beams": if index == 0 { 1 } else { 2 }}));
+        Ok(Job::new((), Request::new(&info, Prompt::Text("the"), &settings), 0))
+    });
+    Engine::new(&mut model, Default::default()).in_order(jobs).next().unwrap().unwrap();
+    assert_eq!(taken.get(), 2);
 }

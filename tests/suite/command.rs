@@ -44,6 +44,7 @@ fn bad_flags_are_refused_before_the_model_loads() {
         ("--stop=", "--stop"),
         ("--repetition-penalty 0", "--repetition-penalty"),
         ("--logit-bias 5=nan", "--logit-bias"),
+        ("--logit-bias 5=1 --logit-bias 5=2", "twice"),
         ("--num-samples 0", "--num-samples"),
         ("--threads 0", "--threads"),
         ("--precision 4", "--precision"),

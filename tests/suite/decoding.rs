@@ -141,7 +141,7 @@ fn a_thousand_constrained_texts_are_valid_or_marked_as_cut_short() {
         },
     });
     let (validator, pattern) =
-        (jsonschema::validator_for(&schema).unwrap(), r"[0-9]{1,2}/[0-9]{2}( [a-zé]+)?");
+        (jsonschema::validator_for(&schema).unwrap(), r"[0-9]{1,2}/[0-9]{2}( [a-zé]{1,8})?");
     let regex = regex::Regex::new(&format!("^{pattern}$")).unwrap();
     let choices = ["yes", "yes, but", "\"no\"\n", "🦀"];
     type Check<'a> = &'a dyn Fn(&str) -> bool;

@@ -90,6 +90,7 @@ fn the_only_column_or_the_named_one_holds_the_prompts() {
     assert_eq!(prompts("p.csv", "sentence\nWell, then; so\n\"a, b\"\n"), ["Well, then; so", "a, b"]);
     assert_eq!(prompts("p.csv", "id;sentence\n1;Well, then\n"), ["Well, then"]);
     assert_eq!(prompts("p.json", r#"[{"id": 1, "question": "Why"}, "How"]"#), ["Why", "How"]);
+    assert_eq!(prompts("p.csv", "id, prompt\n1, typed by hand\n"), ["typed by hand"]);
     assert_eq!(prompts("p.csv", "text,prompt\nno,yes\n"), ["yes"]);
     let options = InputOptions { column: Some("first half".into()), input_format: None };
     assert_eq!(
@@ -99,9 +100,25 @@ fn the_only_column_or_the_named_one_holds_the_prompts() {
 }
 
 #[test]
+fn a_value_that_looks_like_a_column_name_is_not_the_header() {
+    assert_eq!(prompts("p.csv", "id,text,type\n1,a,story\n2,b,prompt\n3,c,story\n"), ["a", "b", "c"]);
+    assert_eq!(prompts("p.csv", "text\nCall, text, or write\nz\n"), ["Call, text, or write", "z"]);
+    assert_eq!(prompts("p.csv", "id,prompt\n1,a\n2,Be brief,prompt,kind\n3,z\n").len(), 3);
+    assert!(read("p.csv", "question,kind\na,prompt\nc,d\n").unwrap_err().contains("--column"));
+    assert_eq!(prompts("p.txt", "{\"a\": 1} is JSON\n"), ["{\"a\": 1} is JSON"]);
+    assert_eq!(prompts("p.json", "[\"a\", 5]"), ["a", "line 1 is neither an object nor a string"]);
+}
+
+#[test]
 fn a_bad_record_names_its_line_and_spoils_no_other() {
     let huge = "x".repeat(LARGEST_RECORD + 1);
-    let cases: [(&str, Vec<u8>, &str); 8] = [
+    let cases: [(&str, Vec<u8>, &str); 10] = [
+        ("p.csv", b"id,prompt\n1,a\n2\n3,z\n".into(), "line 3 ends before the column"),
+        (
+            "p.json",
+            br#"["a", {"id": 12345678901234567890123, "prompt": "b"}, "z"]"#.into(),
+            "line 1 has an id with too many digits",
+        ),
         ("p.txt", b"a\n\ncaf\xe9\nz\n".into(), "line 3 is not UTF-8"),
         ("p.txt", format!("a\n{huge}\nz\n").into(), "line 2 is larger than the limit"),
         ("p.jsonl", b"\"a\"\n{\"prompt\": \n\"z\"\n".into(), "line 2 is not valid JSON"),

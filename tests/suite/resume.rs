@@ -107,6 +107,7 @@ fn another_run_is_refused_with_what_differs_unless_it_overwrites() {
     let cases = [
         ("--top-p 0.5", "top_p was 1.0 and is now 0.5"),
         ("--seed 2", "seed was 1"),
+        ("--format csv", "format was"),
         ("--precision 8", "precision was 16"),
         ("--seed 1 --shard 0/2", "shard was"),
     ];
@@ -116,6 +117,15 @@ fn another_run_is_refused_with_what_differs_unless_it_overwrites() {
         .within(&job.folder)
         .run()
         .fails(1, "the model");
+    let (model, with) = (copy_of("plain"), |model| {
+        generate("batch in.jsonl -n 12 --output out.jsonl --model").arg(model).within(&job.folder).run()
+    });
+    with(model.path()).fails(1, "error: 1 of");
+    crate::made_up::edit_json(
+        &model.path().join("generation_config.json"),
+        serde_json::json!({"eos_token_id": 5}),
+    );
+    with(model.path()).fails(1, "the model");
     job.write("in.jsonl", "\"other\"");
     job.command("").run().fails(1, "the input's content differs");
     assert_eq!(job.results(), whole);

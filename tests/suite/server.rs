@@ -151,6 +151,7 @@ fn a_bad_or_unsupported_parameter_is_refused_by_name() {
         ("logprobs", json!(21)),
         ("logit_bias", json!({"9999": 1})),
         ("regex", json!("(")),
+        ("stop", json!(vec!["word"; 20_000])),
         ("prompt", json!([])),
         ("prompt", json!(vec![1; 33])),
         ("prompt", json!(vec!["a"; 257])),

@@ -95,7 +95,8 @@ function showCommand(prompt, settings) {
 
 function addToken(token) {
   const index = tokens.length;
-  token.node = element("span", "token", token.text);
+  const [, space, word] = token.text.match(/^( (?=\S))?(.*)$/s);
+  token.node = element("span", "token", space ?? "", element("span", "word", word));
   token.node.classList.toggle("chosen", token.probability === undefined);
   token.node.classList.toggle("break", token.text.startsWith("\n"));
   token.node.style.setProperty("--shade", `${Math.min(100, -9 * Math.log2(token.probability ?? 1))}%`);
