@@ -72,8 +72,8 @@ def heading(*cells: str) -> None:
 
 
 def settings() -> None:
-    heading("256 tokens, `--draft off`", "tokens/s", "time beside the first row")
-    rounds = [{name: speed(f"{flags} --draft off", 256) for name, flags in SETTINGS.items()} for _ in range(5)]
+    heading("128 tokens, `--draft off`", "tokens/s", "time beside the first row")
+    rounds = [{name: speed(f"{flags} --draft off", 128) for name, flags in SETTINGS.items()} for _ in range(5)]
     for name in SETTINGS:
         rate, ratio = median(rates[name] for rates in rounds), median(rates[USUAL] / rates[name] for rates in rounds)
         row(name, f"{rate:.0f}", f"{ratio:.2f}")

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -18,13 +19,18 @@ from statistics import median
 import numpy as np
 import report
 import torch
-from engines import CTranslate2, Engine, LlamaCpp, OpenVino, Ours, Setup, Transformers, our_server
+from engines import CTranslate2, Engine, Job, LlamaCpp, OpenVino, Ours, Setup, Transformers, our_server
 from workloads import Workloads
 
 ROOT = Path(__file__).resolve().parents[2]
 SINGLE = ["decode", "unfiltered", "greedy", "long", "prefill"]
 MANY = ["batch", "mixed"]
 SCORING = {"score": [1020] * 4, "sentences": [8 + number % 17 for number in range(1000)]}
+
+# The slow workloads get fewer rounds, and the side ones only the engines that can win them.
+MOST_ROUNDS = {"batch": 3, "score": 3, "mixed": 1, "sentences": 1}
+RIVALS = dict.fromkeys(["unfiltered", "greedy", "long"], "next-token( --draft off)?|llama.cpp F16|OpenVINO fp16")
+RIVALS["mixed"] = "next-token|OpenVINO fp16|CTranslate2 f32"
 
 
 def contenders(setup: Setup, many: bool) -> dict[str, list[Callable[[], Engine]]]:
@@ -71,16 +77,16 @@ def build() -> dict[str, str]:
     return {message["target"]["name"]: message["executable"] for message in messages if message.get("executable")}
 
 
-def in_turn(runs: Sequence[tuple[str, Callable[[int], float]]], rounds: int, warm_up: bool = True) -> dict[str, float]:
+def in_turn(runs: Sequence[tuple[str, Callable[[int], float]]], rounds: int) -> dict[str, float]:
     """Every round goes through all engines, so that a change in the machine's speed hits all."""
     rates = defaultdict(list)
-    for number in range(1 - warm_up, rounds + 1):
+    for number in range(rounds):
         for way, (_, run) in enumerate(runs):
             time.sleep(0.25)  # for the last engine's threads to stop spinning
             rates[way].append(run(number))
     best: dict[str, float] = {}
     for way, (name, _) in enumerate(runs):
-        best[name] = max(best.get(name, 0), median(rates[way][warm_up:]))
+        best[name] = max(best.get(name, 0), median(rates[way]))
     return best
 
 
@@ -99,9 +105,9 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("model")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--workloads", nargs="+", choices=names, default=[name for name in names if name != "mixed"])
-    parser.add_argument("--engines", nargs="+", default=[""], help="only those whose names hold one of these")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--engines", default=".*", help="a regular expression for the whole names of those to time")
     parser.add_argument("--text", type=Path, default=ROOT / "tests/fixtures/prose.txt", help="cut prompts from this")
     parser.add_argument("--chart", type=Path, help="where to draw the chart; by default, in the work folder")
     options = parser.parse_args()
@@ -118,26 +124,27 @@ def main() -> None:
         for many, group in enumerate((SINGLE, MANY)):
             chosen = [name for name in group if name in options.workloads]
             ways = contenders(setup, bool(many)).items() if chosen else []
-            wanted = [(name, makers) for name, makers in ways if any(part in name for part in options.engines)]
+            wanted = [(name, makers) for name, makers in ways if re.fullmatch(options.engines, name)]
             engines = [(name, make()) for name, makers in wanted for make in makers]
             for name, engine in engines:
+                engine.generate(Job(workloads.passages([32] * (1 + 7 * many), -1), 8, 0))  # to warm up
                 if name not in results.distances:
                     results.distances[name] = distance(expected, engine, ids)
             for workload in chosen:
                 print(f"timing {workload}", file=sys.stderr)
-                runs = [(name, partial(getattr(workloads, workload), engine)) for name, engine in engines]
-                rounds = {"mixed": 1, "batch": min(options.rounds, 3)}.get(workload, options.rounds)
-                results.rates[workload] = in_turn(runs, rounds, warm_up=workload != "mixed")
+                rivals = [(name, engine) for name, engine in engines if re.fullmatch(RIVALS.get(workload, ".*"), name)]
+                runs = [(name, partial(getattr(workloads, workload), engine)) for name, engine in rivals]
+                results.rates[workload] = in_turn(runs, min(options.rounds, MOST_ROUNDS.get(workload, options.rounds)))
             del engines
             cleanup.close()
 
         for workload in filter(options.workloads.__contains__, SCORING):
             scorers = [(report.OURS, None), ("transformers f32", reference)]
             runs = [(name, partial(workloads.score, scorer, SCORING[workload])) for name, scorer in scorers]
-            results.rates[workload] = in_turn(runs, min(options.rounds, 3))
+            results.rates[workload] = in_turn(runs, min(options.rounds, MOST_ROUNDS[workload]))
         if "command" in options.workloads:
             rounds = [
-                [workloads.command(ours, number) for ours in (True, False)] for number in range(options.rounds + 1)
+                [workloads.command(ours, number) for ours in (True, False)] for number in range(2 * options.rounds + 2)
             ]
             for figure in rounds[0][0]:
                 results.command[figure] = list(np.median([[run[figure] for run in pair] for pair in rounds[1:]], 0))

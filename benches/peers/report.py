@@ -41,7 +41,11 @@ class Results:
         rows = [["tokens a second", "mean KL", "same top token", *self.rates]]
         for name in dict.fromkeys(name for rates in self.rates.values() for name in rates):
             distance = self.distances.get(name)
-            figures = [f"{distance[0]:.0e}", f"{distance[1]:.1%}"] if distance else ["", ""]
+            figures = (
+                [f"{distance[0]:.0e}".replace("e-0", "e-").replace("e+00", ""), f"{distance[1]:.1%}"]
+                if distance
+                else ["", ""]
+            )
             figures += [f"{rates[name]:.0f}" if name in rates else "" for rates in self.rates.values()]
             rows.append([name if self.is_faithful(name) else f"{name} (not faithful)", *figures])
         rows.append(["**lead over the fastest faithful peer**", "", "", *map(self.lead, self.rates.values())])

@@ -124,7 +124,10 @@ fn keep_until(
 ) {
     const BINS: usize = 1024;
     const BINS_PER_LOGIT: f32 = 24.0;
-    let bin = |token: &Candidate| ((distance(token) * BINS_PER_LOGIT) as usize).min(BINS - 1);
+    // Adding 2^23 leaves a whole number in a float's low bits, faster than a cast would.
+    let bin = |token: &Candidate| {
+        ((distance(token) * BINS_PER_LOGIT + 8_388_608.0).to_bits() as usize - 0x4b00_0000).min(BINS - 1)
+    };
     let mut histogram = [0.0; BINS];
     candidates.iter().for_each(|token| histogram[bin(token)] += f64::from(share(token)));
 
@@ -138,10 +141,11 @@ fn keep_until(
     let Some(cut) = histogram.into_iter().position(&mut completes) else { return };
     let mut edge = Vec::new();
     keep_if(candidates, |token| {
-        if bin(token) == cut {
+        let bin = bin(token);
+        if bin == cut {
             edge.push(*token);
         }
-        bin(token) < cut
+        bin < cut
     });
     edge.sort_unstable_by_key(|token| (distance(token).to_bits(), token.rank()));
     let last = edge.iter().position(|token| completes(share(token).into()));
@@ -159,8 +163,9 @@ fn keep_above(candidates: &mut Vec<Candidate>, weight: f64) {
 fn keep_if(candidates: &mut Vec<Candidate>, mut stays: impl FnMut(&Candidate) -> bool) {
     let mut kept = 0;
     for index in 0..candidates.len() {
-        candidates[kept] = candidates[index];
-        kept += usize::from(stays(&candidates[kept]));
+        let token = candidates[index];
+        candidates[kept] = token;
+        kept += usize::from(stays(&token));
     }
     candidates.truncate(kept);
 }

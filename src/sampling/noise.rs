@@ -4,7 +4,7 @@
 //! to arrive wins. A token's wait does not depend on the other tokens, so a draft model that
 //! shares the noise usually picks the same one.
 
-use fearless_simd::{f32x16, prelude::*, u32x16};
+use fearless_simd::{f32x16, i32x16, prelude::*, u32x16};
 
 use super::filters::Candidate;
 use super::softmax::Softmax;
@@ -74,13 +74,17 @@ impl Noise {
     /// The winner, and the logarithm of its lead.
     pub fn draw(self, candidates: &[Candidate]) -> (u32, f64) {
         let (mut winner, mut fastest, mut second) = (candidates[0].id, 0.0, 0.0);
-        for token in candidates {
-            // The logarithm is worth taking only for a token that may come first or second.
-            if f64::from(token.weight) > second * self.uniform(token.id) {
-                let speed = f64::from(token.weight) / self.wait(token.id);
-                second = speed.min(fastest).max(second);
-                if speed > fastest {
-                    (winner, fastest) = (token.id, speed);
+        for tokens in candidates.chunks(LANES) {
+            let ids = std::array::from_fn(|lane| tokens.get(lane).map_or(0, |token| token.id));
+            let uniforms = dispatch!(simd => self.uniforms(u32x16::load_array(simd, ids)).to_array());
+            for (token, uniform) in tokens.iter().zip(uniforms) {
+                // The logarithm is worth taking only for a token that may come first or second.
+                if token.weight > second as f32 * uniform {
+                    let speed = f64::from(token.weight) / self.wait(token.id);
+                    second = speed.min(fastest).max(second);
+                    if speed > fastest {
+                        (winner, fastest) = (token.id, speed);
+                    }
                 }
             }
         }
@@ -90,15 +94,21 @@ impl Noise {
     /// The tokens that may win a draw among all, or lose by a factor of less than `close`.
     pub fn shortlist(self, softmax: &Softmax, close: f64) -> Vec<Candidate> {
         let favourite = softmax.shortlist(softmax.largest())[0].id;
-        let too_slow = (1.0 / (self.wait(favourite) * close * TWO_TO_32)) as f32;
-        let mut candidates = Vec::new();
+        let too_slow = (1.0 / (self.wait(favourite) * close)) as f32;
+        let mut chosen = vec![0; softmax.weights().len()];
         dispatch!(simd => {
-            for (vector, weights) in softmax.weights().iter().enumerate() {
-                let ids = (lane_numbers(simd) + (vector * LANES) as i32).bitcast::<u32x16<_>>();
-                let bits = f32x16::float_from(hash!(ids, self.0, std::ops::Mul::mul));
-                softmax.collect(vector, load(simd, weights).simd_gt(bits * too_slow).to_bitmask(), &mut candidates);
+            for (vector, (lanes, weights)) in chosen.iter_mut().zip(softmax.weights()).enumerate() {
+                let ids = (lane_numbers(simd) + (vector * LANES) as i32).bitcast();
+                *lanes = load(simd, weights).simd_gt(self.uniforms(ids) * too_slow).to_bitmask() as u16;
             }
         });
-        candidates
+        softmax.candidates(&chosen)
+    }
+
+    /// A shade below each token's `uniform`.
+    #[inline(always)]
+    fn uniforms<S: Simd>(self, ids: u32x16<S>) -> f32x16<S> {
+        let top_bits = hash!(ids, self.0, std::ops::Mul::mul) >> 8;
+        f32x16::float_from(top_bits.bitcast::<i32x16<S>>()) * (0.999 / (1 << 24) as f32)
     }
 }

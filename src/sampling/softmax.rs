@@ -153,25 +153,38 @@ impl Softmax {
 
     /// The tokens that are not banned and whose logit is at least `lowest`.
     pub fn shortlist(&self, lowest: f32) -> Vec<Candidate> {
-        let mut candidates = Vec::new();
+        let mut chosen = vec![0; self.logits.len()];
         dispatch!(simd => {
-            for (vector, logits) in self.logits.iter().enumerate() {
-                self.collect(vector, load(simd, logits).simd_ge(lowest.max(f32::MIN)).to_bitmask(), &mut candidates);
+            for (lanes, logits) in chosen.iter_mut().zip(&self.logits) {
+                *lanes = load(simd, logits).simd_ge(lowest.max(f32::MIN)).to_bitmask() as u16;
             }
         });
-        candidates
+        self.candidates(&chosen)
     }
 
-    /// Adds the tokens of one vector whose bits are set in `lanes`.
-    #[inline(always)]
-    pub fn collect(&self, vector: usize, mut lanes: u64, candidates: &mut Vec<Candidate>) {
-        while lanes != 0 {
-            let lane = lanes.trailing_zeros() as usize % LANES;
+    /// The tokens whose bits are set in `chosen`, which has an entry for each vector.
+    pub fn candidates(&self, chosen: &[u16]) -> Vec<Candidate> {
+        let count = dispatch!(_simd => chosen.iter().map(|lanes| lanes.count_ones()).sum::<u32>());
+        let mut candidates = Vec::with_capacity(count as usize);
+        for (vector, &lanes) in chosen.iter().enumerate().filter(|&(_, &lanes)| lanes != 0) {
+            let (logits, weights) = (&self.logits[vector], &self.weights[vector]);
             // Adding zero turns -0 into 0, so that the two tie.
-            let (logit, weight) = (self.logits[vector][lane] + 0.0, self.weights[vector][lane]);
-            candidates.push(Candidate { id: (vector * LANES + lane) as u32, logit, weight });
-            lanes &= lanes - 1;
+            let candidate = |lane: usize| Candidate {
+                id: (vector * LANES + lane) as u32,
+                logit: logits[lane] + 0.0,
+                weight: weights[lane],
+            };
+            if lanes == u16::MAX {
+                candidates.extend((0..LANES).map(candidate));
+            } else {
+                let mut left = lanes;
+                while left != 0 {
+                    candidates.push(candidate(left.trailing_zeros() as usize));
+                    left &= left - 1;
+                }
+            }
         }
+        candidates
     }
 
     /// The `count` largest logits, less `offset`, best first.
