@@ -20,7 +20,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     std::fs::write(folder.path().join(file), content).unwrap();
     if format == OutputFormat::Csv {
         let state = folder.path().join("out.jsonl.state");
-        std::fs::write(&state, std::fs::read_to_string(&state).unwrap().replace("\"json\"", "\"csv\"")).unwrap();
+        std::fs::write(&state, std::fs::read_to_string(&state).unwrap().replace("\"json\"", "\"csv\""))
+            .unwrap();
     }
     let input = Input::open(&folder.path().join("in.jsonl"), &Default::default()).unwrap();
     let batch =

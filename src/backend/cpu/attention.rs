@@ -81,15 +81,17 @@ impl Attention<'_> {
             (tiles.iter().map(&mut next_band).collect(), (0..heads).collect());
         team.for_each_cell(output, (heads * width / LANES, width / LANES), (&bands, &columns), |mut cell| {
             let queries = &tiles[cell.band()];
-            let length = queries.position + queries.count;
-let pages = &self.cache.pages(queries.cache)[..length.div_ceil(PAGE)];
-            let head = Head { shape: self.cache.shape, pages, length, layer: self.layer, index: cell.column() };
-            SCRATCH.with_borrow_mut(|scratch| {
-                with_rows!(queries.count, R => dispatch!(simd => self.score::<_, R>(simd, &head, queries, scratch)));
-                dispatch!(simd => softmax(simd, &head, queries, scratch));
-                with_rows!(queries.count, R => dispatch!(simd => mix::<_, R>(simd, &head, scratch, &mut cell)));
-            });
+            SCRATCH.with_borrow_mut(|scratch| self.write_cell(queries, scratch, &mut cell));
         });
+    }
+
+    fn write_cell(&self, queries: &Queries, scratch: &mut Scratch, cell: &mut Cell<'_, Lanes>) {
+        let length = queries.position + queries.count;
+        let pages = &self.cache.pages(queries.cache)[..length.div_ceil(PAGE)];
+        let head = &Head { shape: self.cache.shape, pages, length, layer: self.layer, index: cell.column() };
+        with_rows!(queries.count, R => dispatch!(simd => self.score::<_, R>(simd, head, queries, scratch)));
+        dispatch!(simd => softmax(simd, head, queries, scratch));
+        with_rows!(queries.count, R => dispatch!(simd => mix::<_, R>(simd, head, scratch, cell)));
     }
 
     /// Each query times each key.
