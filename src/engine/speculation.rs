@@ -11,7 +11,7 @@ use crate::sampling::{Draft, repeats};
 
 /// A draft pass costs about this share of the time that a token takes, so its guess must be at
 /// least this likely to be kept.
-const WORTH_A_PASS: f32 = 0.42;
+const WORTH_A_PASS: f32 = 0.48;
 /// A token copied from the context replaces a draft pass if it is about as reliable.
 const AS_GOOD_AS_A_PASS: f32 = 0.8;
 /// Once drafting is over, spare rows may as well check long shots.

@@ -7,6 +7,8 @@
 
 pub mod math;
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::{__m256i, __m512i};
 use std::sync::LazyLock;
 
 use fearless_simd::{Fallback, Level, f32x16, i16x32, i32x16, prelude::*};
@@ -19,8 +21,8 @@ pub type Lanes = [f32; LANES];
 
 /// What the integer kernel needs from an instruction set beyond portable vectors.
 pub trait Isa: Simd {
-    /// How many 16-lane sums fit in registers beside their operands.
-    const SUMS_IN_REGISTERS: usize = 6;
+    /// How many 16-lane sums fit in registers beside several vectors of weights.
+    const SUMS_IN_REGISTERS: usize = 4;
 
     /// Adds to each lane of `sum` the dot product of that lane's two 16-bit pairs.
     #[inline(always)]
@@ -35,7 +37,37 @@ impl Isa for Fallback {}
 impl Isa for fearless_simd::Neon {}
 
 #[cfg(target_arch = "x86_64")]
-impl Isa for fearless_simd::Avx2 {}
+impl Isa for fearless_simd::Avx2 {
+    #[inline(always)]
+    fn dot_add(self, sum: i32x16<Self>, a: i16x32<Self>, b: i16x32<Self>) -> i32x16<Self> {
+        let (sum, a, b) = (sum.split(), a.split(), b.split());
+        // SAFETY: holding an `Avx2` token proves that the CPU has it.
+        let (low, high) = unsafe {
+            (
+                vpmaddwd_add(sum.0.into(), a.0.into(), b.0.into()),
+                vpmaddwd_add(sum.1.into(), a.1.into(), b.1.into()),
+            )
+        };
+        self.combine_i32x8(low.simd_into(self), high.simd_into(self))
+    }
+}
+
+/// Assembly, because LLVM regroups the adds until the sums no longer fit in registers.
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline]
+fn vpmaddwd_add(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    // SAFETY: two register-only instructions, which this function's features allow.
+    unsafe {
+        std::arch::asm!(
+            "vpmaddwd {3}, {1}, {2}",
+            "vpaddd {0}, {0}, {3}",
+            inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, out(ymm_reg) _,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
 
 #[cfg(target_arch = "x86_64")]
 impl Isa for fearless_simd::Avx512 {
@@ -52,11 +84,7 @@ impl Isa for fearless_simd::Avx512 {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512vnni")]
 #[inline]
-fn vpdpwssd(
-    mut sum: std::arch::x86_64::__m512i,
-    a: std::arch::x86_64::__m512i,
-    b: std::arch::x86_64::__m512i,
-) -> std::arch::x86_64::__m512i {
+fn vpdpwssd(mut sum: __m512i, a: __m512i, b: __m512i) -> __m512i {
     // SAFETY: one register-only instruction, which this function's features allow.
     unsafe {
         std::arch::asm!(

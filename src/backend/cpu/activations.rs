@@ -2,7 +2,7 @@
 
 use fearless_simd::prelude::*;
 
-use super::matrix::{Bits, NORM};
+use super::matrix::{Bits, Matrix};
 use super::memory::{Line, Memory};
 use super::tile::Pair;
 use super::weights::{Norm, Weights};
@@ -51,22 +51,22 @@ pub enum Prepare<'a> {
     ForHead(&'a Norm),
 }
 
-/// Prepares and rounds each row of `floats`, which are `width` wide.
+/// Prepares each row of `floats`, and rounds it for a product with `matrix`.
 pub fn to_integers<'a>(
-    (floats, width): (&[Lanes], usize),
-    prepare: Prepare<'_>,
+    (floats, prepare): (&[Lanes], Prepare<'_>),
+    matrix: &Matrix,
     weights: &Weights,
     memory: &'a mut Memory,
     team: &mut Team,
 ) -> Result<IntegerRows<'a>> {
-    let vectors = width / LANES;
+    let vectors = matrix.inputs / LANES;
     let stride = vectors / 2 + 2;
     let lines = memory.scratch::<Line>(floats.len() / vectors * stride)?;
     let tasks = floats.chunks(ROWS_PER_TASK * vectors).zip(lines.chunks_mut(ROWS_PER_TASK * stride));
     team.map(tasks, |(floats, lines)| {
         let mut normalized = Vec::new();
         for (row, lines) in floats.chunks(vectors).zip(lines.chunks_mut(stride)) {
-            dispatch!(simd => convert_row(simd, row, prepare, weights, &mut normalized, lines));
+            dispatch!(simd => convert_row(simd, row, prepare, matrix.bits, weights, &mut normalized, lines));
         }
     });
     Ok(IntegerRows { lines, stride })
@@ -77,6 +77,7 @@ fn convert_row<'a, S: Simd>(
     simd: S,
     mut row: &'a [Lanes],
     prepare: Prepare<'_>,
+    bits: Bits,
     weights: &Weights,
     normalized: &'a mut Vec<Lanes>,
     lines: &mut [Line],
@@ -93,7 +94,7 @@ fn convert_row<'a, S: Simd>(
         }
         row = normalized;
     }
-    extras[0].floats_mut()[0] = round(simd, row, Bits::Sixteen.group(), integers);
+    extras[0].floats_mut()[0] = round_groups(simd, row, Bits::Sixteen.group(), bits, integers);
 }
 
 #[inline(always)]
@@ -116,17 +117,23 @@ fn layer_norm<S: Simd>(simd: S, row: &[Lanes], norm: &Norm, weights: &Weights, o
     }
 }
 
-/// Rounds `row` so that no run of `group` integers has a norm above [`NORM`], and returns the
-/// value of one step. A NaN in the row makes that NaN.
+/// Rounds a query, key or value, and returns the value of one step.
 #[inline(always)]
-pub fn round<S: Simd>(simd: S, row: &[Lanes], group: usize, integers: &mut [Line]) -> f32 {
+pub fn round<S: Simd>(simd: S, row: &[Lanes], integers: &mut [Line]) -> f32 {
+    round_groups(simd, row, row.len() * LANES, Bits::Sixteen, integers)
+}
+
+/// Rounds `row` so that no run of `group` integers can overflow a product with weights of `bits`,
+/// and returns the value of one step. A NaN in the row makes that NaN.
+#[inline(always)]
+fn round_groups<S: Simd>(simd: S, row: &[Lanes], group: usize, bits: Bits, integers: &mut [Line]) -> f32 {
     let mut step = 1e-20_f32;
     for group in row.chunks(group / LANES) {
         let (squares, peak) = squares_and_peak(simd, group);
         if !squares.is_finite() {
             return f32::NAN;
         }
-        step = step.max(squares.sqrt() / NORM).max(peak / f32::from(i16::MAX));
+        step = step.max(squares.sqrt() / bits.input_norm()).max(peak / f32::from(i16::MAX));
     }
     let inverse = step.recip();
     for ([low, high], line) in row.as_chunks().0.iter().zip(integers) {

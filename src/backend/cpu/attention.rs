@@ -110,7 +110,7 @@ impl Attention<'_> {
         for (row, integers) in scratch.queries.chunks_mut(vectors / 2).enumerate() {
             let query =
                 &self.qkv[((queries.row + row) * head.shape.heads + head.index) * 3 * vectors..][..vectors];
-            scales[row] = self.scale * round(simd, query, width, integers);
+            scales[row] = self.scale * round(simd, query, integers);
         }
         let pairs: &[Pair] = bytemuck::cast_slice(&scratch.queries);
         let rows: [_; R] = std::array::from_fn(|row| &pairs[row * width / 2..][..width / 2]);
@@ -124,7 +124,7 @@ impl Attention<'_> {
             let used = head.filled(page).div_ceil(LANES);
             let panels =
                 [0, 1, 2, 3].map(|index| panel(keys, if index < used { index } else { 0 }, width / 2));
-            let products = tile::products::<S, 16, R>(simd, rows, panels, next);
+            let products = tile::products::<S, 1, R>(simd, rows, panels, next);
             for row in 0..R {
                 for (panel, scores) in scratch.scores[row * pages + page].iter_mut().enumerate() {
                     let scale = load(simd, keys[panel].floats()) * scales[row];
@@ -228,11 +228,12 @@ fn mix<S: Isa, const R: usize>(simd: S, head: &Head<'_>, scratch: &Scratch, cell
         let mut sums = [[[0.0; LANES]; PANELS]; R];
         for page in 0..pages {
             let weights: [_; R] = std::array::from_fn(|row| &scratch.weights[row * pages + page]);
-            let pairs = head.filled(page).div_ceil(2);
+            // The pairs that rounding up adds have no weight.
+            let pairs = head.filled(page).div_ceil(2).next_multiple_of(PANELS);
             let rows = weights.map(|(integers, _)| &bytemuck::cast_slice(integers)[..pairs]);
             let panels = [0, 1, 2, 3].map(|index| panel(head.values(page), tile * PANELS + index, PAGE / 2));
             let products =
-                tile::products::<S, 16, R>(simd, rows, panels, head.values_ahead((page + 1).min(pages - 1)));
+                tile::products::<S, 1, R>(simd, rows, panels, head.values_ahead((page + 1).min(pages - 1)));
             for row in 0..R {
                 for (sum, product) in sums[row].iter_mut().zip(products[row]) {
                     *sum = f32x16::float_from(product)

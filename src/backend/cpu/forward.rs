@@ -65,8 +65,8 @@ impl<'a> Forward<'a> {
             self.linear(&block.c_fc, (x, Prepare::Normalize(&block.ln_2)), integers, activate, hidden)?;
             self.linear(&block.mlp_c_proj, (hidden, Prepare::Nothing), integers, Finish::Add, x)?;
         }
-        let input =
-            to_integers((x, vectors * LANES), Prepare::ForHead(&layout.ln_f), weights, integers, self.team)?;
+        let matrix = layout.lm_head.weight.of(self.pass);
+        let input = to_integers((x, Prepare::ForHead(&layout.ln_f)), matrix, weights, integers, self.team)?;
         head::logits(weights, input, self.pass, logits, self.team)
     }
 
@@ -86,16 +86,13 @@ impl<'a> Forward<'a> {
     fn linear(
         &mut self,
         linear: &Linear,
-        (floats, prepare): (&[Lanes], Prepare<'_>),
+        floats: (&[Lanes], Prepare<'_>),
         integers: &mut Memory,
         finish: impl Fn(&'a [Lanes]) -> Finish<'a>,
         output: &mut [Lanes],
     ) -> Result<()> {
-        let matrix = match self.pass {
-            Pass::Full => &linear.weight.full,
-            Pass::Draft { .. } => &linear.weight.draft,
-        };
-        let input = to_integers((floats, matrix.inputs), prepare, self.weights, integers, self.team)?;
+        let matrix = linear.weight.of(self.pass);
+        let input = to_integers(floats, matrix, self.weights, integers, self.team)?;
         let finish = finish(self.weights.floats(&linear.bias));
         let tiles: Vec<_> = (0..matrix.tiles()).collect();
         Product { input, matrix, model: self.weights.lines(), finish }.write(&tiles, output, self.team);

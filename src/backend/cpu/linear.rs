@@ -60,15 +60,15 @@ impl Product<'_> {
         let bands: Vec<_> = split(0..rows, rows.div_ceil(bands).next_multiple_of(ROWS)).collect();
         let widths = (self.matrix.outputs / LANES, PANELS);
         team.for_each_cell(output, widths, (&bands, tiles), |mut cell| match self.matrix.bits {
-            Bits::Sixteen => self.write_cell::<16>(&mut cell),
-            Bits::Eight => self.write_cell::<8>(&mut cell),
+            Bits::Sixteen => self.write_cell::<1>(&mut cell),
+            Bits::Eight => self.write_cell::<2>(&mut cell),
             Bits::Four => self.write_cell::<4>(&mut cell),
         });
     }
 
     /// Takes the inputs a block at a time, so that every tile of rows finds the block's weights
-    /// in the nearest cache.
-    fn write_cell<const BITS: usize>(&self, cell: &mut Cell<'_, Lanes>) {
+    /// in the nearest cache. A word holds `F` weights.
+    fn write_cell<const F: usize>(&self, cell: &mut Cell<'_, Lanes>) {
         let bits = self.matrix.bits;
         let (first_row, tiles) = (cell.rows().start, cell.rows().len().div_ceil(ROWS));
         let height = cell.rows().len().div_ceil(tiles);
@@ -89,7 +89,7 @@ impl Product<'_> {
                     };
                     with_rows!(sums.len(), R => {
                         let rows = std::array::from_fn(pairs);
-                        dispatch!(simd => add_groups::<_, BITS, R>(simd, bits, rows, panels, ahead, sums));
+                        dispatch!(simd => add_groups::<_, F, R>(simd, bits, rows, panels, ahead, sums));
                     });
                 }
             }
@@ -135,7 +135,9 @@ impl Product<'_> {
 /// From where in each stream the `index`th of `tiles` asks for weights, counted from the start of
 /// a block of `bytes`, and how fast it advances.
 fn fetch_plan(bytes: usize, height: usize, index: usize, tiles: usize) -> (usize, usize) {
-    let lead = BYTES_IN_FLIGHT / dispatch!(simd => tile::panels_per_pass(simd, height));
+    // A first pass over some of the panels reaches the block's end that much sooner.
+    let later_panels = PANELS - dispatch!(simd => tile::panels_per_pass(simd, height));
+    let lead = (BYTES_IN_FLIGHT + later_panels * bytes) / PANELS;
     match (tiles, index) {
         // Memory is the limit, and sets the first tile's pace; a second tops up what is in flight.
         (1 | 2, 0) if tiles == 1 || height < ROWS => (lead, LINE_BYTES),
@@ -147,7 +149,7 @@ fn fetch_plan(bytes: usize, height: usize, index: usize, tiles: usize) -> (usize
 
 /// Adds each group's products, times its scales, to `sums`.
 #[inline(always)]
-fn add_groups<S: Isa, const BITS: usize, const R: usize>(
+fn add_groups<S: Isa, const F: usize, const R: usize>(
     simd: S,
     bits: Bits,
     mut rows: [&[Pair]; R],
@@ -158,7 +160,7 @@ fn add_groups<S: Isa, const BITS: usize, const R: usize>(
     let sums = &mut sums[..R];
     while !rows[0].is_empty() {
         let pairs = rows[0].len().min(bits.group() / 2);
-        let lines = 1 + pairs * BITS / 16;
+        let lines = 1 + pairs / F;
         let (mut inputs, mut weights) = (rows, panels);
         for (input, rest) in inputs.iter_mut().zip(&mut rows) {
             (*input, *rest) = rest.split_at(pairs);
@@ -166,7 +168,7 @@ fn add_groups<S: Isa, const BITS: usize, const R: usize>(
         for weights in &mut weights {
             *weights = &weights[1..lines];
         }
-        let products = tile::products::<S, BITS, R>(simd, inputs, weights, ahead);
+        let products = tile::products::<S, F, R>(simd, inputs, weights, ahead);
         for (index, panel) in panels.iter_mut().enumerate() {
             let scale = load(simd, panel[0].floats());
             for row in 0..R {

@@ -3,6 +3,9 @@
 //! A panel is a run of groups, and a group is a line of 16 scales followed by its weights. The
 //! four panels of a tile lie a quarter of the matrix apart, so that a thread going from tile to
 //! tile reads four long streams: a single stream does not fill the memory bus.
+//!
+//! Two 8-bit or four 4-bit weights share a 16-bit word. One is read by shifting it to the top,
+//! with no mask: the bits left below it are part of its value, and packing allows for them.
 
 use std::ops::Range;
 
@@ -28,6 +31,20 @@ impl Bits {
         match self {
             Self::Sixteen => 256,
             Self::Eight | Self::Four => 64,
+        }
+    }
+
+    /// The gap between two levels of a weight, read as a whole 16-bit word.
+    pub const fn level(self) -> f32 {
+        (1 << (16 - self as u32)) as f32
+    }
+
+    /// The norm to which inputs are scaled. Short weights use a word's whole range, so a group
+    /// of them may have a norm of 2^18.
+    pub const fn input_norm(self) -> f32 {
+        match self {
+            Self::Sixteen => NORM,
+            Self::Eight | Self::Four => 8_180.0,
         }
     }
 
@@ -93,7 +110,7 @@ impl Matrix {
             for (line, values) in group[1..].iter().zip(values.chunks_mut(32 / bits)) {
                 for (input, value) in values.iter_mut().enumerate() {
                     let word = line.0[2 * lane + input % 2];
-                    *value = scale * f32::from(word << (input / 2 * bits) >> (16 - bits));
+                    *value = scale * f32::from(word << (input / 2 * bits));
                 }
             }
         }

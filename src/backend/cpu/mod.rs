@@ -72,6 +72,7 @@ impl Backend for CpuBackend {
     }
 
     fn free_rows(&self) -> usize {
-        dispatch!(simd => tile::free_rows(simd))
+        let bits = self.weights.layout.lm_head.weight.full.bits;
+        dispatch!(simd => tile::free_rows(simd)) * bits as usize / 16
     }
 }

@@ -18,7 +18,7 @@ use crate::checkpoint::Checkpoint;
 use crate::team::Team;
 
 /// Raise this with any change to the layout or the rounding.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The oldest files make room when the folder would grow past this.
 const FOLDER_LIMIT: u64 = 16 << 30;

@@ -120,32 +120,10 @@ impl Packer<'_> {
     }
 }
 
-/// Writes a line of scales and the rounded weights into zeroed `lines`.
+/// Writes a line of scales, and then the rounded weights.
 #[inline(always)]
 fn pack_group<S: Simd>(simd: S, bits: Bits, values: &[Lanes], lines: &mut [Line]) {
-    let scale = scales(simd, bits, values);
-    *lines[0].floats_mut() = scale.to_array();
-    let (size, inverse) = (bits as usize, scale.recip());
-    for (line, values) in lines[1..].iter_mut().zip(values.chunks(32 / size)) {
-        let mut words = i32x16::splat(simd, 0);
-        for (input, value) in values.iter().enumerate() {
-            let level = i32x16::truncate_from(nearest_level(load(simd, value) * inverse, bits));
-            let shift = 16 * (input % 2) + 16 - size * (input / 2 + 1);
-            words |= (level & ((1 << size) - 1)) << shift as u32;
-        }
-        *line = bytemuck::cast(words.to_array());
-    }
-}
-
-#[inline(always)]
-fn nearest_level<S: Simd>(value: f32x16<S>, bits: Bits) -> f32x16<S> {
-    let half = (1 << (bits as u32 - 1)) as f32;
-    value.round_ties_even().max(-half).min(half - 1.0)
-}
-
-/// The value of one integer step in each of a group's columns.
-#[inline(always)]
-fn scales<S: Simd>(simd: S, bits: Bits, values: &[Lanes]) -> f32x16<S> {
+    let (scales, lines) = lines.split_at_mut(1);
     // Dead channels are all zeros, and must not be divided by.
     let (mut peak, mut squares) = (splat(simd, 1e-20), splat(simd, 0.0));
     for value in values {
@@ -153,22 +131,87 @@ fn scales<S: Simd>(simd: S, bits: Bits, values: &[Lanes]) -> f32x16<S> {
         peak = value.abs().simd_gt(peak.abs()).select(value, peak);
         squares = value.mul_add_precise(value, squares);
     }
-    if bits == Bits::Sixteen {
-        return (squares.sqrt() / NORM).max(peak.abs() / f32::from(i16::MAX));
-    }
-    // There is one more level below zero than above, so the peak goes there. Clipping it a
-    // little can buy the other weights finer steps: keep whichever scale loses least.
-    let (mut best, mut least_error) = (peak, splat(simd, f32::INFINITY));
-    for clip in -2..10 {
-        let scale = peak / -((1 << (bits as u32 - 1)) as f32 + 0.25 * clip as f32);
-        let (inverse, mut error) = (scale.recip(), splat(simd, 0.0));
-        for value in values {
-            let value = load(simd, value);
-            let miss = nearest_level(value * inverse, bits) * scale - value;
-            error = miss.mul_add_precise(miss, error);
+    let mut best = (squares.sqrt() / NORM).max(peak.abs() / f32::from(i16::MAX));
+    if bits != Bits::Sixteen {
+        // The levels reach further below zero than above, so the peak goes there. Clipping it a
+        // little can buy the other weights finer steps: keep whichever scale loses least.
+        let mut least_error = splat(simd, f32::INFINITY);
+        for clip in -3..9 {
+            let scale = peak / (f32::from(i16::MIN) - 0.25 * clip as f32 * bits.level());
+            let error = round_group(simd, bits, values, scale, lines);
+            best = error.simd_lt(least_error).select(scale, best);
+            least_error = error.min(least_error);
         }
-        best = error.simd_lt(least_error).select(scale, best);
-        least_error = error.min(least_error);
     }
-    best
+    round_group(simd, bits, values, best, lines);
+    *scales[0].floats_mut() = best.to_array();
+}
+
+/// Writes `values / scale` into `lines`, and returns each column's squared error. A word is filled
+/// from the bottom, so that each weight can allow for the bits that will be read along with it.
+#[inline(always)]
+fn round_group<S: Simd>(
+    simd: S,
+    bits: Bits,
+    values: &[Lanes],
+    scale: f32x16<S>,
+    lines: &mut [Line],
+) -> f32x16<S> {
+    let (size, level) = (bits as u32, bits.level());
+    let (lowest, inverse, mut error) = (f32::from(i16::MIN) / level, scale.recip(), splat(simd, 0.0));
+    for (line, values) in lines.iter_mut().zip(values.chunks(32 / size as usize)) {
+        let mut words = [i32x16::splat(simd, 0); 2];
+        for pair in values.as_chunks::<2>().0.iter().rev() {
+            for (word, value) in words.iter_mut().zip(pair) {
+                let (below, wanted) = (f32x16::float_from(*word >> size), load(simd, value) * inverse);
+                let levels =
+                    ((wanted - below) * level.recip()).round_ties_even().max(lowest).min(-lowest - 1.0);
+                let stored = levels.mul_add_precise(level, below);
+                error = (stored - wanted).mul_add_precise(stored - wanted, error);
+                *word = i32x16::truncate_from(stored) & 0xffff;
+            }
+        }
+        *line = bytemuck::cast((words[0] | words[1] << 16).to_array());
+    }
+    error * scale * scale
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{RngExt, SeedableRng, rngs::StdRng};
+
+    use super::super::matrix::Matrix;
+    use super::super::tile::COLUMNS;
+    use super::*;
+
+    #[test]
+    fn weights_that_share_a_word_lose_no_more_than_plain_rounding_would() {
+        let random = &mut StdRng::seed_from_u64(1);
+        for bits in [Bits::Eight, Bits::Four] {
+            let matrix = Matrix { bits, inputs: bits.group(), outputs: COLUMNS, start: 0 };
+            let values: Vec<Lanes> =
+                (0..matrix.inputs).map(|_| std::array::from_fn(|_| random.random_range(-1.0..1.0))).collect();
+            let mut lines = vec![Line::default(); matrix.lines().len()];
+            dispatch!(simd => pack_group(simd, bits, &values, &mut lines[..matrix.panel_lines()]));
+
+            let (mut read, mut squares) = (vec![0.0; matrix.inputs], 0.0);
+            for column in 0..LANES {
+                matrix.read_column(&lines, column, &mut read);
+                squares +=
+                    read.iter().zip(&values).map(|(read, row)| (read - row[column]).powi(2)).sum::<f32>();
+            }
+            let step = 2.0 / ((1 << bits as u32) - 1) as f32;
+            let share = squares / (matrix.inputs * LANES) as f32 / (step * step / 12.0);
+            assert!(share < 1.0, "{bits:?} loses {share} times as much");
+        }
+    }
+
+    #[test]
+    fn the_largest_group_of_short_weights_cannot_overflow() {
+        for bits in [Bits::Eight, Bits::Four] {
+            let root = (bits.group() as f64).sqrt();
+            let rounded_inputs = f64::from(bits.input_norm()) + 0.5 * root;
+            assert!(rounded_inputs * 32_768.0 * root < f64::from(i32::MAX));
+        }
+    }
 }

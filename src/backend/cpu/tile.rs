@@ -34,13 +34,13 @@ impl Ahead {
     }
 }
 
-/// How many rows can be multiplied in the time that their weights take to arrive from memory.
+/// How many rows can be multiplied in the time that 16-bit weights take to arrive from memory.
 #[inline(always)]
 pub fn free_rows<S: Isa>(_: S) -> usize {
     if S::SUMS_IN_REGISTERS >= ROWS * PANELS { 2 * ROWS } else { ROWS }
 }
 
-/// How many panels' sums fit in registers for this many rows.
+/// How many panels to multiply side by side for this many rows.
 #[inline(always)]
 pub fn panels_per_pass<S: Isa>(_: S, rows: usize) -> usize {
     match S::SUMS_IN_REGISTERS / rows {
@@ -67,9 +67,10 @@ macro_rules! with_rows {
 }
 pub(super) use with_rows;
 
-/// The dot product of each row with each column. The caller's scaling rules out overflow.
+/// The dot product of each row with each column, where a word holds `F` weights. The rows fill a
+/// multiple of four lines, and the caller's scaling rules out overflow.
 #[inline(always)]
-pub fn products<S: Isa, const BITS: usize, const R: usize>(
+pub fn products<S: Isa, const F: usize, const R: usize>(
     simd: S,
     rows: [&[Pair]; R],
     panels: [&[Line]; PANELS],
@@ -77,65 +78,64 @@ pub fn products<S: Isa, const BITS: usize, const R: usize>(
 ) -> [[i32x16<S>; PANELS]; R] {
     let mut sums = [[i32x16::splat(simd, 0); PANELS]; R];
     match panels_per_pass(simd, R) {
-        PANELS => in_passes::<S, BITS, R, PANELS>(simd, rows, panels, ahead, &mut sums),
-        2 => in_passes::<S, BITS, R, 2>(simd, rows, panels, ahead, &mut sums),
-        _ => in_passes::<S, BITS, R, 1>(simd, rows, panels, ahead, &mut sums),
+        PANELS => in_passes::<S, F, R, PANELS, 1>(simd, rows, panels, ahead, &mut sums),
+        2 => in_passes::<S, F, R, 2, 2>(simd, rows, panels, ahead, &mut sums),
+        _ => in_passes::<S, F, R, 1, PANELS>(simd, rows, panels, ahead, &mut sums),
     }
     sums
 }
 
-/// Works through the panels `P` at a time.
+/// Works through the panels `P` at a time. A turn reads `L` lines of each, four in all, and asks
+/// for one from every stream, so that all streams flow whichever panel is being read.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant ranges unroll, which keeps the sums in registers")]
-fn in_passes<S: Isa, const BITS: usize, const R: usize, const P: usize>(
+fn in_passes<S: Isa, const F: usize, const R: usize, const P: usize, const L: usize>(
     simd: S,
-    mut rows: [&[Pair]; R],
+    rows: [&[Pair]; R],
     panels: [&[Line]; PANELS],
     ahead: Ahead,
     results: &mut [[i32x16<S>; PANELS]; R],
 ) {
-    let fields = 16 / BITS;
-    let lines = rows[0].len() / fields;
     // Cutting every slice to one length lifts the bounds checks out of the loop.
-    for row in &mut rows {
-        *row = &row[..lines * fields];
+    let turns = rows[0].len() / (L * F);
+    let mut inputs: [&[[[Pair; F]; L]]; R] = [&[]; R];
+    for r in 0..R {
+        inputs[r] = &rows[r].as_chunks().0.as_chunks().0[..turns];
     }
-    for pass in 0..PANELS / P {
-        let first = pass * P;
-        let mut part = [panels[0]; P];
+    let mut wanted = ahead.address;
+    // If the passes were unrolled, the last would lose registers to whatever follows it.
+    let passes = if P == PANELS { 1 } else { std::hint::black_box(PANELS / P) };
+    for first in (0..passes).map(|pass| pass * P) {
+        let mut part: [&[[Line; L]]; P] = [&[]; P];
         for p in 0..P {
-            part[p] = &panels[first + p][..lines];
+            part[p] = &panels[first + p].as_chunks().0[..turns];
         }
-        let mut wanted = ahead.address.wrapping_add(first * ahead.stride);
         let mut sums = [[i32x16::splat(simd, 0); P]; R];
-        for line in 0..lines {
-            for p in 0..P {
-                prefetch(wanted.wrapping_add(p * ahead.stride));
-            }
-            wanted = wanted.wrapping_add(ahead.step);
-            for field in 0..fields {
-                let mut weights = [i16x32::splat(simd, 0); P];
+        for turn in 0..turns {
+            for line in 0..L {
                 for p in 0..P {
-                    weights[p] = widen::<S, BITS>(i16x32::load_array_ref(simd, &part[p][line].0), field);
+                    prefetch(wanted.wrapping_add((line * P + p) * ahead.stride));
                 }
-                for r in 0..R {
-                    let pair = i32x16::splat(simd, rows[r][line * fields + field]).bitcast();
+                for field in 0..F {
+                    let mut weights = [i16x32::splat(simd, 0); P];
                     for p in 0..P {
-                        sums[r][p] = simd.dot_add(sums[r][p], pair, weights[p]);
+                        weights[p] =
+                            i16x32::load_array_ref(simd, &part[p][turn][line].0) << (field * 16 / F) as u32;
+                    }
+                    for r in 0..R {
+                        let pair = i32x16::splat(simd, inputs[r][turn][line][field]).bitcast();
+                        for p in 0..P {
+                            sums[r][p] = simd.dot_add(sums[r][p], pair, weights[p]);
+                        }
                     }
                 }
             }
+            wanted = wanted.wrapping_add(ahead.step);
         }
         for r in 0..R {
             results[r][first..first + P].copy_from_slice(&sums[r]);
         }
     }
-}
-
-/// The signed value of each word's `field`th run of `BITS` bits, counting from the top.
-#[inline(always)]
-fn widen<S: Isa, const BITS: usize>(words: i16x32<S>, field: usize) -> i16x32<S> {
-    (words << (field * BITS) as u32) >> (16 - BITS) as u32
 }
 
 #[cfg(test)]
@@ -145,29 +145,28 @@ mod tests {
     use super::*;
     use crate::simd::{InstructionSet, dispatch};
 
-    fn check<const BITS: usize, const R: usize>(random: &mut StdRng) {
-        const LINES: usize = 9;
-        let fields = 16 / BITS;
+    fn check<const F: usize, const R: usize>(random: &mut StdRng) {
+        const LINES: usize = 12;
         let rows: [Vec<[i16; 2]>; R] =
-            std::array::from_fn(|_| (0..LINES * fields).map(|_| random.random()).collect());
+            std::array::from_fn(|_| (0..LINES * F).map(|_| random.random()).collect());
         let panels: [[Line; LINES]; PANELS] =
             std::array::from_fn(|_| std::array::from_fn(|_| Line(random.random())));
         let expected = |row: usize, column: usize| {
             let term = |input: usize| {
                 let (pair, side) = (input / 2, input % 2);
-                let word = panels[column / LANES][pair / fields].0[column % LANES * 2 + side];
-                i32::from(word << (pair % fields * BITS) >> (16 - BITS)) * i32::from(rows[row][pair][side])
+                let word = panels[column / LANES][pair / F].0[column % LANES * 2 + side];
+                i32::from(word << (pair % F * 16 / F)) * i32::from(rows[row][pair][side])
             };
-            (0..LINES * fields * 2).map(term).fold(0, i32::wrapping_add)
+            (0..LINES * F * 2).map(term).fold(0, i32::wrapping_add)
         };
         let pairs: [Vec<Pair>; R] = rows.each_ref().map(|row| bytemuck::pod_collect_to_vec(row));
         let (pairs, lines) = (pairs.each_ref().map(Vec::as_slice), panels.each_ref().map(|panel| &panel[..]));
         let ahead = Ahead { address: std::ptr::null(), stride: 0, step: 0 };
         for set in InstructionSet::available() {
-            let sums = dispatch!(set, simd => products::<_, BITS, R>(simd, pairs, lines, ahead).map(|row| row.map(|sum| sum.to_array())));
+            let sums = dispatch!(set, simd => products::<_, F, R>(simd, pairs, lines, ahead).map(|row| row.map(|sum| sum.to_array())));
             for (row, sums) in sums.iter().enumerate() {
                 let expected: Vec<i32> = (0..COLUMNS).map(|column| expected(row, column)).collect();
-                assert_eq!(sums.as_flattened(), expected, "{BITS} bits, {R} rows, {set:?}");
+                assert_eq!(sums.as_flattened(), expected, "{F} weights a word, {R} rows, {set:?}");
             }
         }
     }
@@ -177,8 +176,8 @@ mod tests {
         let random = &mut StdRng::seed_from_u64(1);
         for rows in 1..=ROWS {
             with_rows!(rows, R => {
-                check::<16, R>(random);
-                check::<8, R>(random);
+                check::<1, R>(random);
+                check::<2, R>(random);
                 check::<4, R>(random);
             });
         }

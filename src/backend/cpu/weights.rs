@@ -4,7 +4,7 @@ use std::ops::{Deref, Range};
 
 use super::matrix::{Bits, Matrix, padded};
 use super::memory::{LINE_BYTES, Line};
-use crate::backend::{PROTECTED, protected_channels};
+use crate::backend::{PROTECTED, Pass, protected_channels};
 use crate::checkpoint::Config;
 use crate::simd::{LANES, Lanes};
 
@@ -20,6 +20,15 @@ pub struct Norm {
 pub struct Matrices {
     pub full: Matrix,
     pub draft: Matrix,
+}
+
+impl Matrices {
+    pub fn of(&self, pass: Pass<'_>) -> &Matrix {
+        match pass {
+            Pass::Full => &self.full,
+            Pass::Draft { .. } => &self.draft,
+        }
+    }
 }
 
 pub struct Linear {
