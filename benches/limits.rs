@@ -15,7 +15,7 @@ use simd::{InstructionSet, Isa, dispatch, prefetch};
 /// About the size of GPT-2's 16-bit weights, so that caches help the probe as they help the model.
 const BYTES: usize = 256 << 20;
 const STREAMS: usize = 4;
-const MULTIPLY_ROUNDS: usize = 4_000_000;
+const MULTIPLY_ROUNDS: usize = 50_000;
 
 fn main() -> anyhow::Result<()> {
     let given = std::env::args().nth(1).and_then(|threads| threads.parse().ok());
@@ -64,18 +64,24 @@ fn read<S: Isa>(simd: S, lines: &[[i32; 16]]) -> usize {
     size_of_val(lines)
 }
 
+/// The kernel's tile, with nothing else to do.
 #[inline(always)]
 fn multiply<S: Isa>(simd: S) -> usize {
-    let inputs = black_box([[1; 32]; 64]);
-    let weights = black_box([i16x32::splat(simd, 2); 12]);
-    let mut sums = [i32x16::splat(simd, 0); 12];
-    let used = S::SUMS_IN_REGISTERS.min(sums.len());
-    for round in 0..MULTIPLY_ROUNDS {
-        let input = i16x32::load_array_ref(simd, &inputs[round % inputs.len()]);
-        for index in 0..used {
-            sums[index] = simd.dot_add(sums[index], input, weights[index]);
+    const ROWS: usize = 6;
+    let inputs = black_box([[1; ROWS]; 64]);
+    let weights = black_box([i16x32::splat(simd, 2); 4]);
+    let panels = (S::SUMS_IN_REGISTERS / ROWS).max(1);
+    let mut sums = [[i32x16::splat(simd, 0); ROWS]; 4];
+    for _ in 0..MULTIPLY_ROUNDS {
+        for pairs in &inputs {
+            for (row, &pair) in pairs.iter().enumerate() {
+                for panel in 0..panels {
+                    sums[panel][row] =
+                        simd.dot_add(sums[panel][row], i32x16::splat(simd, pair).bitcast(), weights[panel]);
+                }
+            }
         }
     }
     black_box(sums);
-    MULTIPLY_ROUNDS * used * 32
+    MULTIPLY_ROUNDS * inputs.len() * ROWS * panels * 32
 }
