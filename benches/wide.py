@@ -1,6 +1,6 @@
 """Times every command and setting through the real binary, small and large, to find slow corners.
 
-python3 benches/wide.py [BINARY] [SECTION...]    sections: settings lengths models records server busy
+python3 benches/wide.py [BINARY] [SECTION...]    sections: settings batches lengths models records server busy
 """
 
 from __future__ import annotations
@@ -26,7 +26,6 @@ TINY = ["--model", str(ROOT / "tests/fixtures/checkpoints/plain")]
 USUAL = "--temperature 0.7 --top-p 0.9"
 SCHEMA = '{"type":"array","items":{"type":"string","maxLength":20},"minItems":300}'
 SETTINGS = {
-    USUAL: USUAL,
     "greedy": "--temperature 0",
     "no filter": "",
     "no filter at temperature 3": "--temperature 3",
@@ -72,11 +71,22 @@ def heading(*cells: str) -> None:
 
 
 def settings() -> None:
-    heading("128 tokens, `--draft off`", "tokens/s", "time beside the first row")
-    rounds = [{name: speed(f"{flags} --draft off", 128) for name, flags in SETTINGS.items()} for _ in range(5)]
-    for name in SETTINGS:
-        rate, ratio = median(rates[name] for rates in rounds), median(rates[USUAL] / rates[name] for rates in rounds)
-        row(name, f"{rate:.0f}", f"{ratio:.2f}")
+    heading("64 tokens, `--draft off`", f"time beside `{USUAL}`")
+    for name, flags in SETTINGS.items():
+        # The machine's speed drifts, so each run lies between two of the usual settings.
+        rates = [speed(f"{flags if turn % 2 else USUAL} --draft off", 64) for turn in range(15)]
+        ratios = [(rates[turn - 1] + rates[turn + 1]) / 2 / rates[turn] for turn in range(1, 15, 2)]
+        row(name, f"{median(ratios):.2f}")
+
+
+def batches() -> None:
+    heading("24 prompts, 48 new tokens each", "tokens/s")
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        words = PROSE.split()
+        print(*(" ".join(words[at : at + 6]) for at in range(0, 24 * 30, 30)), sep="\n", file=file, flush=True)
+        flags = f"{USUAL} -n 48 --min-new-tokens 48 --seed 1".split()
+        for size in (1, 2, 4, 8, 24):
+            row(f"`--batch-size {size}`", f"{24 * 48 / run('batch', file.name, f'--batch-size={size}', *flags)[0]:.0f}")
 
 
 def lengths() -> None:
@@ -84,7 +94,7 @@ def lengths() -> None:
     for prompt, name in [("", "an empty prompt"), (PROSE[:4300], "a prompt of about 1,000 tokens")]:
         for tokens in (1, 1024, 10240)[: 3 - bool(prompt)]:
             seconds, peak, _ = run("--prompt", prompt, "-n", str(tokens), "--min-new-tokens", str(tokens), "--seed=1")
-            row(f"{tokens:,} new tokens at temperature 1 after {name}", f"{seconds:.2f}", f"{peak:.0f}")
+            row(f"`-n {tokens}` after {name}", f"{seconds:.2f}", f"{peak:.0f}")
     others = {
         "`explain`, one step": ["explain", "--prompt", "Last winter"],
         "`score`, one sentence": ["score", "--text", "Last winter the old bridge fell.", "--by", "word"],
@@ -146,8 +156,8 @@ def server() -> None:
 
         try:
             with ThreadPoolExecutor(16) as clients:
-                for done in range(2500, 10_001, 2500):
-                    list(clients.map(request, range(done - 2500, done)))
+                for done in range(10_000, 50_001, 10_000):
+                    list(clients.map(request, range(done - 10_000, done)))
                     resident = re.findall(r"VmRSS:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[0]
                     row(f"{done:,}", f"{int(resident) / 1024:.1f}")
         finally:
@@ -169,7 +179,7 @@ def busy() -> None:
             rival.kill()
 
 
-SECTIONS: list[Callable[[], None]] = [settings, lengths, models, records, server, busy]
+SECTIONS: list[Callable[[], None]] = [settings, batches, lengths, models, records, server, busy]
 for section in SECTIONS:
     if section.__name__ in sys.argv[2:] or len(sys.argv) < 3:
         section()
