@@ -98,6 +98,11 @@ impl Batch {
         self.survey.records.saturating_sub(self.shard.part).div_ceil(self.shard.of)
     }
 
+    /// The input's columns or fields that are read as decoding settings.
+    pub fn setting_fields(&self) -> impl Iterator<Item = &str> {
+        self.survey.fields.iter().map(String::as_str).filter(|name| overrides::is_setting(name))
+    }
+
     /// Runs what is left to do. `report` is called before the first record, and after each with
     /// its error if it failed.
     pub fn run(

@@ -27,12 +27,16 @@ pub fn snapshot(source: &Source) -> Result<PathBuf> {
         return Ok(folder);
     }
     if source.offline || offline_by_environment() {
-        return Err(fail("it is not in the cache; run once without --offline and HF_HUB_OFFLINE"));
+        return Err(fail(
+            "it is not a folder, and not in the cache; run once without --offline and HF_HUB_OFFLINE",
+        ));
     }
 
     let mut hub = Downloader::new(&id, repository_folder(&id), source)?;
     if !hub.fetch("config.json")? {
-        return Err(fail("the hub has no such model or revision (404); check --model and --revision"));
+        return Err(fail(
+            "it is not a folder, and the hub has no such model or revision (404); check --model and --revision",
+        ));
     }
     let folder = cached_snapshot(&id, &source.revision);
     // Refuse another architecture before fetching gigabytes of it.

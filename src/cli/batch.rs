@@ -8,8 +8,7 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 use next_token::batch::{Batch, Destination, Progress, Shard};
 use next_token::records::{InputOptions, OutputFormat};
-use next_token::{Limits, LoadOptions, Settings};
-
+use next_token::{Error, Limits, LoadOptions, Settings};
 use same_file::Handle;
 
 use super::Status;
@@ -43,7 +42,15 @@ pub struct Args {
 impl Args {
     pub fn run(self, status: Status) -> Result<()> {
         self.settings.validate()?;
+        let ending = self.output.as_deref().and_then(Path::extension).unwrap_or_default();
+        if ["xlsx", "xls", "ods"].iter().any(|workbook| ending.eq_ignore_ascii_case(workbook)) {
+            let problem = "cannot be a workbook; name a .csv file, which spreadsheets open".into();
+            bail!(Error::Setting { name: "output", problem });
+        }
         let batch = Batch::new(status.open(&self.file, &self.input)?, self.settings, self.shard)?;
+        for name in batch.setting_fields() {
+            status.note(format_args!("reading {name:?} as a decoding setting; rename it if it is data"));
+        }
         let mut model = status.load(self.model)?;
 
         let is_stdout = |path: &Path| {

@@ -68,6 +68,10 @@ struct Step<'a> {
 impl Args {
     pub fn run(self, status: Status) -> Result<()> {
         let Self { prompt, logits, steps, temperatures, rows, format, settings, model } = self;
+        if settings.num_beams > 1 {
+            let problem = "cannot be explained, because beam search draws nothing; drop it".into();
+            return Err(Error::Setting { name: "num_beams", problem }.into());
+        }
         settings.validate()?;
         temperatures
             .iter()

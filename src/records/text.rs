@@ -7,7 +7,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use crate::{Error, LONGEST_PROMPT, Result};
 
-pub const NOT_UTF8: &str = "is not UTF-8 text; save the file as UTF-8";
+pub const NOT_UTF8: &str = "is not UTF-8 text; save the file as UTF-8 (in Excel, CSV UTF-8)";
 
 /// Follows a byte-order mark, turns CRLF and CR into LF, and counts lines. Bytes that are not
 /// UTF-8 pass through, for the caller to report with their line.

@@ -130,3 +130,17 @@ fn a_result_is_not_held_up_by_later_searches() {
     Engine::new(&mut model, Default::default()).in_order(jobs).next().unwrap().unwrap();
     assert_eq!(taken.get(), 2);
 }
+
+#[test]
+fn a_column_that_is_read_as_a_setting_is_named() {
+    let outcome = tiny("batch - --input-format csv -n 2").feed("prompt,Temperature,town\nthe,35,x");
+    assert!(outcome.stderr.contains("\"Temperature\" as a decoding setting"), "{}", outcome.stderr);
+    assert!(!outcome.stderr.contains("town"));
+}
+
+#[test]
+fn a_workbook_is_refused_as_the_output() {
+    let folder = tempfile::tempdir().unwrap();
+    tiny("batch - --output out.XLSX").within(&folder).feed(PROMPTS).fails(2, "name a .csv file");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}

@@ -81,3 +81,8 @@ fn temperatures_stand_side_by_side() {
         "{table}"
     );
 }
+
+#[test]
+fn beams_are_refused_by_their_own_name() {
+    tiny("explain --num-beams 3").prompt("the").run().fails(2, "--num-beams cannot be explained");
+}
