@@ -92,6 +92,13 @@ impl Tensors {
             }
             entries.insert(name, (path, entry));
         }
+        if found.contains_key(&format!("h.{}.ln_1.weight", config.n_layer)) {
+            let problem = format!(
+                "the weights have more layers than the {} of config.json; correct its n_layer",
+                config.n_layer
+            );
+            return Err(Error::file(&checkpoint.folder, problem));
+        }
         Ok(Self { entries })
     }
 

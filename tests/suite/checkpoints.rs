@@ -134,6 +134,7 @@ fn unsupported_models_are_refused_by_name() {
         (json!({"n_head": 0}), "n_head"),
         (json!({"n_head": 3}), "n_head"),
         (json!({"n_layer": 1_000_000}), "h.2.ln_1"),
+        (json!({"n_layer": 1}), "more layers than the 1"),
         (json!({"vocab_size": 1_000_000}), "wte.weight"),
         (json!({"n_embd": 1_u64 << 40}), "n_embd"),
     ];
