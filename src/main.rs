@@ -5,11 +5,10 @@ mod cli;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
 use next_token::Error;
 
 fn main() -> ExitCode {
-    let Err(error) = cli::Cli::parse().run() else { return ExitCode::SUCCESS };
+    let Err(error) = cli::Cli::from_arguments().run() else { return ExitCode::SUCCESS };
     let (message, status) = match (error.downcast_ref(), error.downcast_ref::<io::Error>()) {
         (Some(Error::Setting { name, problem }), _) => (format!("--{} {problem}", name.replace('_', "-")), 2),
         // Whoever was reading has all that they want.

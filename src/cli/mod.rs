@@ -13,6 +13,7 @@ mod status;
 mod table;
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 
 use status::Status;
@@ -83,6 +84,20 @@ enum Format {
 }
 
 impl Cli {
+    /// Exits if the usage is wrong, with a tip where clap took a stray word for a subcommand.
+    pub fn from_arguments() -> Self {
+        Self::try_parse().unwrap_or_else(|mut error| {
+            if let Some(ContextValue::String(word)) = error.get(ContextKind::InvalidSubcommand) {
+                let tip = match Self::command().find_subcommand(word) {
+                    Some(_) => format!("put '{word}' first, and the flags after it"),
+                    None => "to continue a text, give it after '--prompt'".into(),
+                };
+                error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
+            error.exit()
+        })
+    }
+
     pub fn run(self) -> Result<()> {
         let status = Status::new(self.quiet);
         // Output is flushed as it is made, and a batch resumes from any point, so just leave.

@@ -59,6 +59,13 @@ fn bad_flags_are_refused_before_the_model_loads() {
 }
 
 #[test]
+fn a_word_in_the_wrong_place_gets_a_tip() {
+    generate("").arg("The weather is").run().fails(2, "after '--prompt'");
+    generate("--seed 1").arg("The weather is").run().fails(2, "after '--prompt'");
+    generate("--quiet score --text a").run().fails(2, "put 'score' first");
+}
+
+#[test]
 fn a_device_that_is_not_built_in_names_its_feature() {
     for (device, built_in) in [("cuda", cfg!(feature = "cuda")), ("metal", cfg!(feature = "metal"))] {
         if !built_in {
