@@ -76,8 +76,7 @@ fn multiply<S: Isa>(simd: S) -> usize {
         for pairs in &inputs {
             for (row, &pair) in pairs.iter().enumerate() {
                 for panel in 0..panels {
-                    sums[panel][row] =
-                        simd.dot_add(sums[panel][row], i32x16::splat(simd, pair).bitcast(), weights[panel]);
+                    sums[panel][row] = simd.dot_add(sums[panel][row], pair, weights[panel]);
                 }
             }
         }

@@ -7,7 +7,7 @@ use fearless_simd::{mask32x16, prelude::*};
 
 use super::Alternative;
 use super::filters::{Candidate, sort_best};
-use crate::simd::math::{exp, maximum};
+use crate::simd::math::{exp2, maximum};
 use crate::simd::{LANES, Lanes, dispatch, load, splat};
 use crate::{Error, Result};
 
@@ -78,7 +78,7 @@ impl Softmax {
 
     #[inline(always)]
     fn exponentiate_with<S: Simd>(&mut self, simd: S) -> Result<()> {
-        let inverse = (self.temperature.recip() as f32).min(f32::MAX);
+        let inverse = ((std::f64::consts::LOG2_E / self.temperature) as f32).min(f32::MAX);
         let (largest, mut total, mut finite) =
             (maximum(simd, &self.logits), 0.0, mask32x16::splat(simd, true));
         for (logits, weights) in self.logits.chunks(BLOCK).zip(self.weights.chunks_mut(BLOCK)) {
@@ -88,7 +88,7 @@ impl Softmax {
                 finite &= logits.simd_lt(f32::INFINITY);
                 // Drafts and constraints ban most of the vocabulary.
                 let all_banned = logits.simd_eq(f32::NEG_INFINITY).all_true();
-                let weight = if all_banned { splat(simd, 0.0) } else { exp((logits - largest) * inverse) };
+                let weight = if all_banned { splat(simd, 0.0) } else { exp2((logits - largest) * inverse) };
                 *weights = weight.to_array();
                 sum += weight;
             }

@@ -4,22 +4,19 @@ use fearless_simd::{f32x16, i32x16, prelude::*};
 
 use super::{Lanes, load, splat};
 
-/// e to the power `x`. Exactly 0 below -87, where f32 runs out, and capped above 87.
+/// 2 to the power `x`. Exactly 0 from -127 down, where f32 runs out, and capped at 127.
 #[inline(always)]
-pub fn exp<S: Simd>(x: f32x16<S>) -> f32x16<S> {
-    // Adding this leaves the nearest whole number in a float's low bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+pub fn exp2<S: Simd>(x: f32x16<S>) -> f32x16<S> {
+    // Adding this leaves the nearest whole number, as a float's exponent, in the low bits.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // The least relative error between -0.5 and 0.5.
+    #[allow(clippy::approx_constant, reason = "the fitted term is near ln 2, not equal to it")]
+    const TERMS: [f32; 6] = [0.001_326_472_7, 0.009_671_513, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
 
-    let clamped = x.max(-87.0).min(87.0);
-    let rounded = clamped.mul_add_precise(std::f32::consts::LOG2_E, ROUNDER);
-    let twos = rounded - ROUNDER;
-    let rest = twos.mul_add_precise(-LN_2_LOW, twos.mul_add_precise(-LN_2_HIGH, clamped));
-    let power_of_two = (rounded.bitcast::<i32x16<S>>() + 127) << 23;
-    let value = polynomial(rest, &TAYLOR) * power_of_two.bitcast::<f32x16<S>>();
-    x.simd_lt(-87.0).select(splat(x.simd, 0.0), value)
+    let clamped = x.max(-127.0).min(127.0);
+    let rounded = clamped + ROUNDER;
+    let whole_power = (rounded.bitcast::<i32x16<S>>() << 23).bitcast::<f32x16<S>>();
+    polynomial(clamped - (rounded - ROUNDER), &TERMS) * whole_power
 }
 
 /// The error function, by formula 7.1.26 of Abramowitz and Stegun.
@@ -28,7 +25,7 @@ pub fn erf<S: Simd>(x: f32x16<S>) -> f32x16<S> {
     const TERMS: [f32; 6] = [1.061_405_4, -1.453_152, 1.421_413_8, -0.284_496_72, 0.254_829_6, 0.0];
     let one = splat(x.simd, 1.0);
     let t = one / x.abs().mul_add_precise(0.327_591_1, 1.0);
-    (one - polynomial(t, &TERMS) * exp(-(x * x))).copysign(x)
+    (one - polynomial(t, &TERMS) * exp2(x * x * -std::f32::consts::LOG2_E)).copysign(x)
 }
 
 /// `terms` starts with the highest power's.
@@ -64,15 +61,15 @@ mod tests {
     use crate::simd::{InstructionSet, dispatch};
 
     #[test]
-    fn exp_matches_the_standard_library_on_every_instruction_set() {
+    fn exp2_matches_the_standard_library_on_every_instruction_set() {
         for set in InstructionSet::available() {
-            let exp_of = |x: f32| dispatch!(set, simd => exp(splat(simd, x))[0]);
-            for step in -8690..8690 {
+            let power = |x: f32| dispatch!(set, simd => exp2(splat(simd, x))[0]);
+            for step in -12_600..12_700 {
                 let x = step as f32 / 100.0;
-                let error = f64::from(exp_of(x)) / f64::from(x).exp() - 1.0;
-                assert!(error.abs() < 4e-7, "exp({x}) is off by {error} on {set:?}");
+                let error = f64::from(power(x)) / f64::from(x).exp2() - 1.0;
+                assert!(error.abs() < 4e-7, "exp2({x}) is off by {error} on {set:?}");
             }
-            assert_eq!([exp_of(0.0), exp_of(-88.0), exp_of(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+            assert_eq!([power(0.0), power(-127.0), power(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
         }
     }
 }

@@ -8,7 +8,7 @@
 pub mod math;
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::{__m256i, __m512i};
+use std::arch::x86_64::{__m256i, __m512i, _mm256_set1_epi32};
 use std::sync::LazyLock;
 
 use fearless_simd::{Fallback, Level, f32x16, i16x32, i32x16, prelude::*};
@@ -24,10 +24,10 @@ pub trait Isa: Simd {
     /// How many 16-lane sums fit in registers beside several vectors of weights.
     const SUMS_IN_REGISTERS: usize = 4;
 
-    /// Adds to each lane of `sum` the dot product of that lane's two 16-bit pairs.
+    /// Adds to each lane of `sum` the dot product of that lane's two 16-bit weights with `pair`.
     #[inline(always)]
-    fn dot_add(self, sum: i32x16<Self>, a: i16x32<Self>, b: i16x32<Self>) -> i32x16<Self> {
-        sum + a.pairwise_dot_product(b)
+    fn dot_add(self, sum: i32x16<Self>, pair: i32, weights: i16x32<Self>) -> i32x16<Self> {
+        sum + weights.pairwise_dot_product(i32x16::splat(self, pair).bitcast::<i16x32<Self>>())
     }
 }
 
@@ -39,34 +39,38 @@ impl Isa for fearless_simd::Neon {}
 #[cfg(target_arch = "x86_64")]
 impl Isa for fearless_simd::Avx2 {
     #[inline(always)]
-    fn dot_add(self, sum: i32x16<Self>, a: i16x32<Self>, b: i16x32<Self>) -> i32x16<Self> {
-        let (sum, a, b) = (sum.split(), a.split(), b.split());
+    fn dot_add(self, sum: i32x16<Self>, pair: i32, weights: i16x32<Self>) -> i32x16<Self> {
+        let ((low, high), weights) = (sum.split(), weights.split());
         // SAFETY: holding an `Avx2` token proves that the CPU has it.
-        let (low, high) = unsafe {
-            (
-                vpmaddwd_add(sum.0.into(), a.0.into(), b.0.into()),
-                vpmaddwd_add(sum.1.into(), a.1.into(), b.1.into()),
-            )
-        };
+        let [low, high] =
+            unsafe { vpmaddwd_add([low.into(), high.into()], pair, [weights.0.into(), weights.1.into()]) };
         self.combine_i32x8(low.simd_into(self), high.simd_into(self))
     }
 }
 
-/// Assembly, because LLVM regroups the adds until the sums no longer fit in registers.
+/// Assembly, and not marked `pure`, because LLVM reorders the work until the sums no longer fit in
+/// registers. With both multiplies first, they lose their ports to the adds less often.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 #[inline]
-fn vpmaddwd_add(mut sum: __m256i, a: __m256i, b: __m256i) -> __m256i {
-    // SAFETY: two register-only instructions, which this function's features allow.
+fn vpmaddwd_add([mut low, mut high]: [__m256i; 2], pair: i32, weights: [__m256i; 2]) -> [__m256i; 2] {
+    // SAFETY: register-only instructions, which this function's features allow.
     unsafe {
         std::arch::asm!(
-            "vpmaddwd {3}, {1}, {2}",
-            "vpaddd {0}, {0}, {3}",
-            inout(ymm_reg) sum, in(ymm_reg) a, in(ymm_reg) b, out(ymm_reg) _,
-            options(pure, nomem, nostack, preserves_flags),
+            "vpmaddwd {product}, {pair}, {low_weights}",
+            "vpmaddwd {pair}, {pair}, {high_weights}",
+            "vpaddd {low}, {low}, {product}",
+            "vpaddd {high}, {high}, {pair}",
+            low = inout(ymm_reg) low,
+            high = inout(ymm_reg) high,
+            pair = inout(ymm_reg) _mm256_set1_epi32(pair) => _,
+            low_weights = in(ymm_reg) weights[0],
+            high_weights = in(ymm_reg) weights[1],
+            product = out(ymm_reg) _,
+            options(nomem, nostack, preserves_flags),
         );
     }
-    sum
+    [low, high]
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -74,9 +78,9 @@ impl Isa for fearless_simd::Avx512 {
     const SUMS_IN_REGISTERS: usize = 24;
 
     #[inline(always)]
-    fn dot_add(self, sum: i32x16<Self>, a: i16x32<Self>, b: i16x32<Self>) -> i32x16<Self> {
+    fn dot_add(self, sum: i32x16<Self>, pair: i32, weights: i16x32<Self>) -> i32x16<Self> {
         // SAFETY: holding an `Avx512` token proves that the CPU has VNNI.
-        unsafe { vpdpwssd(sum.into(), a.into(), b.into()) }.simd_into(self)
+        unsafe { vpdpwssd(sum.into(), i32x16::splat(self, pair).into(), weights.into()) }.simd_into(self)
     }
 }
 

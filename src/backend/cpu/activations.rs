@@ -14,11 +14,16 @@ use crate::team::Team;
 /// Fewer rows than this are not worth another thread's time.
 pub const ROWS_PER_TASK: usize = 8;
 
-/// Rows of integers. Each is followed by a line for its scale and one for its protected channels.
+/// How many inputs share a scale: whole groups of weights at any precision.
+pub const GROUP: usize = Bits::Sixteen.group();
+
+/// Rows of integers. Each is followed by a line for its protected channels, and then its scales.
 #[derive(Clone, Copy)]
 pub struct IntegerRows<'a> {
     lines: &'a [Line],
     stride: usize,
+    /// The lines of integers in a row.
+    length: usize,
 }
 
 impl<'a> IntegerRows<'a> {
@@ -28,17 +33,17 @@ impl<'a> IntegerRows<'a> {
 
     #[inline(always)]
     pub fn pairs(self, row: usize) -> &'a [Pair] {
-        bytemuck::cast_slice(&self.lines[row * self.stride..][..self.stride - 2])
-    }
-
-    #[inline(always)]
-    pub fn scale(self, row: usize) -> f32 {
-        self.lines[(row + 1) * self.stride - 2].floats()[0]
+        bytemuck::cast_slice(&self.lines[row * self.stride..][..self.length])
     }
 
     #[inline(always)]
     pub fn protected(self, row: usize) -> &'a Lanes {
-        self.lines[(row + 1) * self.stride - 1].floats()
+        self.lines[row * self.stride + self.length].floats()
+    }
+
+    #[inline(always)]
+    pub fn scale(self, row: usize, group: usize) -> f32 {
+        self.lines[row * self.stride + self.length + 1 + group / LANES].floats()[group % LANES]
     }
 }
 
@@ -60,7 +65,7 @@ pub fn to_integers<'a>(
     team: &mut Team,
 ) -> Result<IntegerRows<'a>> {
     let vectors = matrix.inputs / LANES;
-    let stride = vectors / 2 + 2;
+    let stride = vectors / 2 + 1 + matrix.inputs.div_ceil(GROUP * LANES);
     let lines = memory.scratch::<Line>(floats.len() / vectors * stride)?;
     let tasks = floats.chunks(ROWS_PER_TASK * vectors).zip(lines.chunks_mut(ROWS_PER_TASK * stride));
     team.map(tasks, |(floats, lines)| {
@@ -69,7 +74,7 @@ pub fn to_integers<'a>(
             dispatch!(simd => convert_row(simd, row, prepare, matrix.bits, weights, &mut normalized, lines));
         }
     });
-    Ok(IntegerRows { lines, stride })
+    Ok(IntegerRows { lines, stride, length: vectors / 2 })
 }
 
 #[inline(always)]
@@ -88,13 +93,16 @@ fn convert_row<'a, S: Simd>(
         layer_norm(simd, row, norm, weights, normalized);
         if let Prepare::ForHead(_) = prepare {
             let values = normalized.as_flattened_mut();
-            for (kept, &channel) in extras[1].floats_mut().iter_mut().zip(&weights.protected_channels) {
+            for (kept, &channel) in extras[0].floats_mut().iter_mut().zip(&weights.protected_channels) {
                 *kept = std::mem::take(&mut values[channel]);
             }
         }
         row = normalized;
     }
-    extras[0].floats_mut()[0] = round_groups(simd, row, Bits::Sixteen.group(), bits, integers);
+    let groups = row.chunks(GROUP / LANES).zip(integers.chunks_mut(GROUP / LANES / 2));
+    for (scale, (group, integers)) in bytemuck::cast_slice_mut(&mut extras[1..]).iter_mut().zip(groups) {
+        *scale = round(simd, group, bits, integers);
+    }
 }
 
 #[inline(always)]
@@ -117,24 +125,15 @@ fn layer_norm<S: Simd>(simd: S, row: &[Lanes], norm: &Norm, weights: &Weights, o
     }
 }
 
-/// Rounds a query, key or value, and returns the value of one step.
+/// Rounds `row` so that it cannot overflow a product with weights of `bits`, and returns the value
+/// of one step. A NaN in the row makes that NaN.
 #[inline(always)]
-pub fn round<S: Simd>(simd: S, row: &[Lanes], integers: &mut [Line]) -> f32 {
-    round_groups(simd, row, row.len() * LANES, Bits::Sixteen, integers)
-}
-
-/// Rounds `row` so that no run of `group` integers can overflow a product with weights of `bits`,
-/// and returns the value of one step. A NaN in the row makes that NaN.
-#[inline(always)]
-fn round_groups<S: Simd>(simd: S, row: &[Lanes], group: usize, bits: Bits, integers: &mut [Line]) -> f32 {
-    let mut step = 1e-20_f32;
-    for group in row.chunks(group / LANES) {
-        let (squares, peak) = squares_and_peak(simd, group);
-        if !squares.is_finite() {
-            return f32::NAN;
-        }
-        step = step.max(squares.sqrt() / bits.input_norm()).max(peak / f32::from(i16::MAX));
+pub fn round<S: Simd>(simd: S, row: &[Lanes], bits: Bits, integers: &mut [Line]) -> f32 {
+    let (squares, peak) = squares_and_peak(simd, row);
+    if !squares.is_finite() {
+        return f32::NAN;
     }
+    let step = (squares.sqrt() / bits.input_norm()).max(peak / f32::from(i16::MAX)).max(1e-20);
     let inverse = step.recip();
     for ([low, high], line) in row.as_chunks().0.iter().zip(integers) {
         line.0 = round_to_i16(load(simd, low) * inverse, load(simd, high) * inverse);

@@ -8,10 +8,11 @@ use fearless_simd::{f32x16, prelude::*};
 use super::activations::round;
 use super::kv_cache::{KvCache, PAGE, Shape};
 use super::linear::split;
+use super::matrix::Bits;
 use super::memory::{LINE_BYTES, Line, Memory};
 use super::tile::{self, Ahead, COLUMNS, PANELS, Pair, ROWS, with_rows};
 use crate::backend::{CacheId, Feed};
-use crate::simd::math::{exp, maximum, round_to_i16};
+use crate::simd::math::{exp2, maximum, round_to_i16};
 use crate::simd::{Isa, LANES, Lanes, dispatch, lane_numbers, load, prefetch, splat};
 use crate::team::{Cell, Team};
 
@@ -94,7 +95,7 @@ impl Attention<'_> {
         with_rows!(queries.count, R => dispatch!(simd => mix::<_, R>(simd, head, scratch, cell)));
     }
 
-    /// Each query times each key.
+    /// Each query times each key, in bits: the softmax takes powers of two.
     #[inline(always)]
     fn score<S: Isa, const R: usize>(
         &self,
@@ -110,7 +111,7 @@ impl Attention<'_> {
         for (row, integers) in scratch.queries.chunks_mut(vectors / 2).enumerate() {
             let query =
                 &self.qkv[((queries.row + row) * head.shape.heads + head.index) * 3 * vectors..][..vectors];
-            scales[row] = self.scale * round(simd, query, integers);
+            scales[row] = self.scale * std::f32::consts::LOG2_E * round(simd, query, Bits::Sixteen, integers);
         }
         let pairs: &[Pair] = bytemuck::cast_slice(&scratch.queries);
         let rows: [_; R] = std::array::from_fn(|row| &pairs[row * width / 2..][..width / 2]);
@@ -124,13 +125,20 @@ impl Attention<'_> {
             let used = head.filled(page).div_ceil(LANES);
             let panels =
                 [0, 1, 2, 3].map(|index| panel(keys, if index < used { index } else { 0 }, width / 2));
-            let products = tile::products::<S, 1, R>(simd, rows, panels, next);
-            for row in 0..R {
-                for (panel, scores) in scratch.scores[row * pages + page].iter_mut().enumerate() {
-                    let scale = load(simd, keys[panel].floats()) * scales[row];
-                    *scores = (f32x16::float_from(products[row][panel]) * scale).to_array();
-                }
-            }
+            let scores = &mut scratch.scores[page..];
+            tile::products::<S, 1, R>(
+                simd,
+                rows,
+                panels,
+                next,
+                #[inline(always)]
+                |panel, products| {
+                    for row in 0..R {
+                        let scale = load(simd, keys[panel].floats()) * scales[row];
+                        scores[row * pages][panel] = (f32x16::float_from(products[row]) * scale).to_array();
+                    }
+                },
+            );
         }
     }
 }
@@ -200,23 +208,27 @@ fn softmax<S: Simd>(simd: S, head: &Head<'_>, queries: &Queries, scratch: &mut S
         }
         let largest = maximum(simd, scores.as_flattened());
         let mut total = splat(simd, 0.0);
-        for (page, (scores, (integers, step))) in scores.iter().zip(&mut *weights).enumerate() {
-            let scales = head.values(page);
-            let mut scaled = [splat(simd, 0.0); PANELS];
-            for panel in 0..PANELS {
-                let weight = exp(load(simd, &scores[panel]) - largest);
-                total += weight;
-                scaled[panel] =
-                    weight.simd_eq(0.0).select(weight, weight * load(simd, scales[panel].floats()));
+        for (page, (scores, (_, step))) in scores.iter_mut().zip(&mut *weights).enumerate() {
+            let mut sum = splat(simd, 0.0);
+            for (lanes, scales) in scores.iter_mut().zip(&head.values(page)[..PANELS]) {
+                let score = load(simd, lanes);
+                let weight = exp2(score - largest);
+                let scaled = score
+                    .simd_eq(f32::NEG_INFINITY)
+                    .select(splat(simd, 0.0), weight * load(simd, scales.floats()));
+                (total, sum, *lanes) = (total + weight, sum + scaled, scaled.to_array());
             }
-            let [a, b, c, d] = scaled;
-            *step = ((a + b) + (c + d)).reduce_sum() * (1.0 / WEIGHT_SUM);
-            let inverse = step.max(1e-30).recip();
-            *integers =
-                [Line(round_to_i16(a * inverse, b * inverse)), Line(round_to_i16(c * inverse, d * inverse))];
+            *step = sum.reduce_sum() * (1.0 / WEIGHT_SUM);
         }
-        let inverse = total.reduce_sum().recip();
-        weights.iter_mut().for_each(|(_, step)| *step *= inverse);
+        // A loop of its own, so that rounding does not wait for each page's sum.
+        let share = total.reduce_sum().recip();
+        for (scaled, (integers, step)) in scores.iter().zip(weights) {
+            let inverse = step.max(1e-30).recip();
+            for (line, [low, high]) in integers.iter_mut().zip(scaled.as_chunks().0) {
+                line.0 = round_to_i16(load(simd, low) * inverse, load(simd, high) * inverse);
+            }
+            *step *= share;
+        }
     }
 }
 
@@ -232,15 +244,22 @@ fn mix<S: Isa, const R: usize>(simd: S, head: &Head<'_>, scratch: &Scratch, cell
             let pairs = head.filled(page).div_ceil(2).next_multiple_of(PANELS);
             let rows = weights.map(|(integers, _)| &bytemuck::cast_slice(integers)[..pairs]);
             let panels = [0, 1, 2, 3].map(|index| panel(head.values(page), tile * PANELS + index, PAGE / 2));
-            let products =
-                tile::products::<S, 1, R>(simd, rows, panels, head.values_ahead((page + 1).min(pages - 1)));
-            for row in 0..R {
-                for (sum, product) in sums[row].iter_mut().zip(products[row]) {
-                    *sum = f32x16::float_from(product)
-                        .mul_add_precise(weights[row].1, load(simd, sum))
-                        .to_array();
-                }
-            }
+            let next = head.values_ahead((page + 1).min(pages - 1));
+            tile::products::<S, 1, R>(
+                simd,
+                rows,
+                panels,
+                next,
+                #[inline(always)]
+                |panel, products| {
+                    for row in 0..R {
+                        let sum = &mut sums[row][panel];
+                        *sum = f32x16::float_from(products[row])
+                            .mul_add_precise(weights[row].1, load(simd, sum))
+                            .to_array();
+                    }
+                },
+            );
         }
         for (row, sums) in cell.rows().zip(&sums) {
             cell.row(row)[tile * PANELS..][..PANELS].copy_from_slice(sums);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use fearless_simd::Simd;
 
 use super::activations::round;
-use super::matrix::padded;
+use super::matrix::{Bits, padded};
 use super::memory::{LINE_BYTES, Line, Memory};
 use super::tile::{COLUMNS, PANELS, Pair};
 use crate::Result;
@@ -140,12 +140,14 @@ fn store<'a, S: Simd>(
     let mut integers = vec![Line::default(); vectors / 2];
     for (slot, row) in slots.zip(rows) {
         let (panel, lane) = (slot / LANES, slot % LANES);
-        keys[panel].floats_mut()[lane] = round(simd, &row[vectors..][..vectors], &mut integers);
+        keys[panel].floats_mut()[lane] =
+            round(simd, &row[vectors..][..vectors], Bits::Sixteen, &mut integers);
         let key_lines = &mut keys[PANELS + panel * width / 2..];
         for (line, &pair) in key_lines.iter_mut().zip(bytemuck::cast_slice::<_, Pair>(&integers)) {
             bytemuck::cast_mut::<_, [Pair; LANES]>(line)[lane] = pair;
         }
-        values[panel].floats_mut()[lane] = round(simd, &row[2 * vectors..][..vectors], &mut integers);
+        values[panel].floats_mut()[lane] =
+            round(simd, &row[2 * vectors..][..vectors], Bits::Sixteen, &mut integers);
         let value_panels = values[PANELS..].chunks_mut(PAGE / 2);
         for (lines, channels) in value_panels.zip(bytemuck::cast_slice::<_, [i16; LANES]>(&integers)) {
             for (pair, &channel) in lines[slot / 2].0.as_chunks_mut::<2>().0.iter_mut().zip(channels) {

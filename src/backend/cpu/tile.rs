@@ -67,22 +67,22 @@ macro_rules! with_rows {
 }
 pub(super) use with_rows;
 
-/// The dot product of each row with each column, where a word holds `F` weights. The rows fill a
-/// multiple of four lines, and the caller's scaling rules out overflow.
+/// Gives `take` each panel's number and the dot products of its columns with each row, where a
+/// word holds `F` weights. The rows fill a multiple of four lines, and the caller's scaling rules
+/// out overflow.
 #[inline(always)]
 pub fn products<S: Isa, const F: usize, const R: usize>(
     simd: S,
     rows: [&[Pair]; R],
     panels: [&[Line]; PANELS],
     ahead: Ahead,
-) -> [[i32x16<S>; PANELS]; R] {
-    let mut sums = [[i32x16::splat(simd, 0); PANELS]; R];
+    take: impl FnMut(usize, [i32x16<S>; R]),
+) {
     match panels_per_pass(simd, R) {
-        PANELS => in_passes::<S, F, R, PANELS, 1>(simd, rows, panels, ahead, &mut sums),
-        2 => in_passes::<S, F, R, 2, 2>(simd, rows, panels, ahead, &mut sums),
-        _ => in_passes::<S, F, R, 1, PANELS>(simd, rows, panels, ahead, &mut sums),
+        PANELS => in_passes::<S, F, R, PANELS, 1>(simd, rows, panels, ahead, take),
+        2 => in_passes::<S, F, R, 2, 2>(simd, rows, panels, ahead, take),
+        _ => in_passes::<S, F, R, 1, PANELS>(simd, rows, panels, ahead, take),
     }
-    sums
 }
 
 /// Works through the panels `P` at a time. A turn reads `L` lines of each, four in all, and asks
@@ -94,7 +94,7 @@ fn in_passes<S: Isa, const F: usize, const R: usize, const P: usize, const L: us
     rows: [&[Pair]; R],
     panels: [&[Line]; PANELS],
     ahead: Ahead,
-    results: &mut [[i32x16<S>; PANELS]; R],
+    mut take: impl FnMut(usize, [i32x16<S>; R]),
 ) {
     // Cutting every slice to one length lifts the bounds checks out of the loop.
     let turns = rows[0].len() / (L * F);
@@ -110,7 +110,7 @@ fn in_passes<S: Isa, const F: usize, const R: usize, const P: usize, const L: us
         for p in 0..P {
             part[p] = &panels[first + p].as_chunks().0[..turns];
         }
-        let mut sums = [[i32x16::splat(simd, 0); P]; R];
+        let mut sums = [[i32x16::splat(simd, 0); R]; P];
         for turn in 0..turns {
             for line in 0..L {
                 for p in 0..P {
@@ -123,17 +123,17 @@ fn in_passes<S: Isa, const F: usize, const R: usize, const P: usize, const L: us
                             i16x32::load_array_ref(simd, &part[p][turn][line].0) << (field * 16 / F) as u32;
                     }
                     for r in 0..R {
-                        let pair = i32x16::splat(simd, inputs[r][turn][line][field]).bitcast();
+                        let pair = inputs[r][turn][line][field];
                         for p in 0..P {
-                            sums[r][p] = simd.dot_add(sums[r][p], pair, weights[p]);
+                            sums[p][r] = simd.dot_add(sums[p][r], pair, weights[p]);
                         }
                     }
                 }
             }
             wanted = wanted.wrapping_add(ahead.step);
         }
-        for r in 0..R {
-            results[r][first..first + P].copy_from_slice(&sums[r]);
+        for p in 0..P {
+            take(first + p, sums[p]);
         }
     }
 }
@@ -163,7 +163,10 @@ mod tests {
         let (pairs, lines) = (pairs.each_ref().map(Vec::as_slice), panels.each_ref().map(|panel| &panel[..]));
         let ahead = Ahead { address: std::ptr::null(), stride: 0, step: 0 };
         for set in InstructionSet::available() {
-            let sums = dispatch!(set, simd => products::<_, F, R>(simd, pairs, lines, ahead).map(|row| row.map(|sum| sum.to_array())));
+            let mut sums = [[[0; LANES]; PANELS]; R];
+            dispatch!(set, simd => products::<_, F, R>(simd, pairs, lines, ahead, |panel, products| {
+                sums.iter_mut().zip(products).for_each(|(row, products)| row[panel] = products.to_array());
+            }));
             for (row, sums) in sums.iter().enumerate() {
                 let expected: Vec<i32> = (0..COLUMNS).map(|column| expected(row, column)).collect();
                 assert_eq!(sums.as_flattened(), expected, "{F} weights a word, {R} rows, {set:?}");
