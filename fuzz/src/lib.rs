@@ -11,7 +11,8 @@ pub fn fixture(name: &str) -> PathBuf {
 pub fn copy_of(name: &str) -> tempfile::TempDir {
     let copy = tempfile::tempdir().unwrap();
     for file in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+        // `fs::copy` gives up when libFuzzer's timer interrupts it; these two try again.
+        std::fs::write(copy.path().join(file.file_name()), std::fs::read(file.path()).unwrap()).unwrap();
     }
     copy
 }
