@@ -62,6 +62,8 @@ def test_markup_stays_text_and_the_command_replays_it(page, shell):
 def test_the_keyboard_can_continue_from_an_alternative(page, shell, position):
     generate(page, "My favourite city is ")
     before = "My favourite city is " + "".join(page.locator(".token").all_text_contents()[:position])
+    # The rows for the bare prompt have the first token's context too, and may still be showing.
+    expect(page.locator("#context")).not_to_have_text(before)
     page.locator(".token").first.press("Enter")
     for _ in range(position):
         page.keyboard.press("ArrowRight")

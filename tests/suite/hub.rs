@@ -1,6 +1,6 @@
 //! Downloads from a local mock of the hub that misbehaves on request.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
@@ -69,7 +69,7 @@ impl Hub {
     }
 }
 
-fn answer(mut stream: TcpStream, checkpoint: &str, script: &Mutex<Script>) -> std::io::Result<()> {
+fn answer(stream: TcpStream, checkpoint: &str, script: &Mutex<Script>) -> std::io::Result<()> {
     let lines: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let request = lines.join("\n").to_lowercase();
@@ -79,13 +79,13 @@ fn answer(mut stream: TcpStream, checkpoint: &str, script: &Mutex<Script>) -> st
         request.split(' ').nth(1).unwrap_or_default().rsplit('/').next().unwrap(),
     );
     let fault = script.lock().unwrap().fault.filter(|_| name == WEIGHTS);
-    let mut reply = |status: u16, headers: String, length: usize, body: &[u8]| {
+    let reply = |status: u16, headers: String, length: usize, body: &[u8]| {
         let commit = "c".repeat(40);
         write!(
-            stream,
+            &stream,
             "HTTP/1.1 {status} X\r\nconnection: close\r\nx-repo-commit: {commit}\r\ncontent-length: {length}\r\n{headers}\r\n"
         )?;
-        stream.write_all(if is_get { body } else { &[] })
+        (&stream).write_all(if is_get { body } else { &[] })
     };
     let Ok(file) = std::fs::read(fixture("checkpoints").join(checkpoint).join(name)) else {
         return reply(404, String::new(), 0, &[]);
@@ -104,7 +104,7 @@ fn answer(mut stream: TcpStream, checkpoint: &str, script: &Mutex<Script>) -> st
         &file[start.unwrap_or(0)..],
         format!("etag: \"{hash}\"\r\n"),
     );
-    let hang = || std::thread::sleep(std::time::Duration::from_secs(5));
+    let until_the_client_leaves = || (&stream).read_to_end(&mut Vec::new()).map(drop);
     match fault {
         Some(Fault::Status(status)) => reply(status, String::new(), 0, &[]),
         Some(Fault::LateStatus(status)) if is_get => reply(status, String::new(), 4, b"oops"),
@@ -112,8 +112,8 @@ fn answer(mut stream: TcpStream, checkpoint: &str, script: &Mutex<Script>) -> st
             reply(status, etag, body.len(), &body[..body.len().min(3000)])
         }
         Some(Fault::WrongBody) => reply(status, etag, body.len(), &vec![b'x'; body.len()]),
-        Some(Fault::Silence) => Ok(()).inspect(|()| hang()),
-        Some(Fault::Stall) => reply(status, etag, body.len(), &[]).inspect(|()| hang()),
+        Some(Fault::Silence) => until_the_client_leaves(),
+        Some(Fault::Stall) => reply(status, etag, body.len(), &[]).and_then(|()| until_the_client_leaves()),
         Some(Fault::HashIsAPath) => reply(status, "etag: \"../../escaped\"\r\n".into(), body.len(), body),
         Some(Fault::RedirectTo(port)) => {
             let size = file.len();
@@ -206,7 +206,7 @@ fn the_token_goes_only_to_the_hub() {
 fn a_missing_model_and_a_missing_network_are_told_apart() {
     let hub = Hub::start("no-such-checkpoint", None);
     hub.command().run().fails(1, "no such model or revision (404)");
-    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-    hub.command().env("HF_ENDPOINT", format!("http://{closed}")).run().fails(1, "cannot reach");
+    // Nothing can listen on port 0, whereas a port that was just freed may go to another test's hub.
+    hub.command().env("HF_ENDPOINT", "http://127.0.0.1:0").run().fails(1, "cannot reach");
     generate("--prompt the --model ./nowhere").run().fails(1, "no such folder");
 }
