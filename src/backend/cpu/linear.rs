@@ -18,9 +18,6 @@ use crate::team::{Cell, Team};
 /// more the CPU drops requests.
 const BYTES_IN_FLIGHT: usize = 9216;
 
-/// The inputs whose weights stay in the nearest cache together: whole groups at any precision.
-const BLOCK: usize = GROUP;
-
 /// With more tiles of rows than this, arithmetic is the limit, and longer blocks waste less of it.
 const MANY_TILES: usize = 8;
 
@@ -90,7 +87,7 @@ impl Product<'_> {
         let mut buffer = SUMS.take();
         buffer.resize(buffer.len().max(cell.rows().len()), Default::default());
         let sums = &mut buffer[..cell.rows().len()];
-        for inputs in split(0..self.matrix.inputs, if tiles > MANY_TILES { 4 * BLOCK } else { BLOCK }) {
+        for inputs in split(0..self.matrix.inputs, if tiles > MANY_TILES { 4 * GROUP } else { GROUP }) {
             let lines = bits.lines_with_scales(inputs.len());
             let panels = rest.map(|panel| &panel[..lines]);
             rest = rest.map(|panel| &panel[lines..]);
